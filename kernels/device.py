@@ -1,0 +1,68 @@
+"""What Triton's active driver can run. Everything is asked of the driver, not of `torch.cuda`."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+
+OLDEST_ARCHITECTURE = 80
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@cache
+def _triton() -> ModuleType:
+    import triton
+
+    return triton
+
+
+def active_driver() -> Any:
+    return _triton().runtime.driver.active
+
+
+def current(device: torch.device) -> AbstractContextManager[None]:
+    """Triton launches on the current GPU, wherever the tensors are."""
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        return torch.cuda.device(device)
+    return nullcontext()
+
+
+@cache
+def _multiprocessors(driver: Any, device: torch.device) -> int:
+    with current(device):
+        return int(driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"])
+
+
+def multiprocessors(device: torch.device) -> int:
+    return _multiprocessors(active_driver(), device)
+
+
+@cache
+def _driver_obstacle(driver: Any, device: torch.device) -> str | None:
+    takes = driver.get_active_torch_device().type
+    if device.type != takes:
+        return f"the tensors are on {device.type}, and Triton's driver runs on {takes}"
+    with current(device):
+        target = driver.get_current_target()
+    if target.backend != "cuda":
+        return f"the kernels need an NVIDIA GPU, and Triton's target is {target.backend}"
+    if target.arch < OLDEST_ARCHITECTURE:
+        return f"the kernels need sm_{OLDEST_ARCHITECTURE} or newer, and this GPU is sm_{target.arch}"
+    if _triton().knobs.runtime.interpret:
+        return "Triton's interpreter (TRITON_INTERPRET) cannot run these kernels"
+    return None
+
+
+def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the kernels cannot run on such tensors, or None if they can."""
+    if dtype not in DTYPES:
+        return f"the kernels take float32, float16 and bfloat16, not {dtype}"
+    try:
+        driver = active_driver()
+    except ImportError:
+        return "Triton is not installed"
+    except Exception as error:  # no GPU, or no C compiler for Triton's own launcher
+        return f"Triton has no working GPU driver ({error})"
+    return _driver_obstacle(driver, device)

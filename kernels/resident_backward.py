@@ -1,0 +1,197 @@
+"""A layer's whole backward pass through time in one launch, with W_hh in registers.
+
+A block holds the same rows of W_hh as in the forward pass, transposed. A step is
+
+    dh -> cell gradient -> shared memory -> W_hh[own rows]^T @ d_pre -> shared memory -> dh
+
+Where several blocks share the layer, that product is a partial sum for every unit. Each block sends the others
+their parts and adds up those it receives: a quarter of what receiving the LSTM's gate gradients would take.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+
+from .arguments import Gradients, Parameters, Saved, Sequences
+from .exchange import CHUNK_WORDS, receive, send, slot
+from .resident_common import (
+    AHEAD,
+    add_parts,
+    allocate_each,
+    as_right_operand,
+    hold_weights,
+    indices,
+    make_tiles,
+    mma_layout,
+    operand_memory,
+    operand_type,
+    partial_memory,
+    prefetch_each,
+    round_operands,
+    summing_layout,
+)
+from .step_backward import add_to, fetch, retreat, store_pre_gradients, store_vector_gradients
+from .tiles import (
+    add_each,
+    keep_where,
+    load_each,
+    load_state,
+    load_vectors,
+    locate,
+    of_direction,
+    recurrent_slots,
+    store_state,
+    time_of,
+    zeros,
+)
+
+
+@gluon.jit
+def _send_part(
+    part: gl.tensor, CHUNK: gl.constexpr, mailboxes: gl.tensor, mailbox: gl.tensor, message: gl.tensor, P: gl.constexpr
+) -> None:
+    """A message is [receiver, sender, units, samples], so that a warp's stores and its loads are both contiguous."""
+    inbox: gl.constexpr = P.chunks * CHUNK_WORDS
+    unit, sample = indices(P.chunk, P.samples, gl.SliceLayout(0, part.type.layout))
+    at = slot(mailboxes, mailbox, message, P.blocks * inbox) + gl.program_id(0) % P.blocks * (P.units * P.samples)
+    at += unit // P.units * inbox + unit % P.units * P.samples + sample
+    at += CHUNK * (P.chunk // P.units) * inbox
+    send(at[None, :, :], part, (CHUNK * P.chunk + unit < P.blocks * P.units)[None, :, :], message, 2)
+
+
+@gluon.jit
+def _receive_parts(mailboxes: gl.tensor, mailbox: gl.tensor, message: gl.tensor, P: gl.constexpr) -> gl.tensor:
+    inbox: gl.constexpr = P.chunks * CHUNK_WORDS
+    row, sample = indices(P.chunk, P.samples, gl.BlockedLayout([1, 4], [16, 2], [P.warps, 1], [1, 0]))
+    at = slot(mailboxes, mailbox, message, P.blocks * inbox) + gl.program_id(0) % P.blocks * inbox
+    chunks = receive(at + (row * P.samples + sample), gl.cdiv(P.blocks * P.units - row, P.chunk), message, P.chunks)
+    total = chunks[0]
+    for chunk in gl.static_range(1, P.chunks):
+        total += chunks[chunk]
+    return total.reshape(P.chunk // P.units, P.units, P.samples)
+
+
+@gluon.jit
+def _collect(
+    own: gl.tensor,
+    partial: gl.shared_memory_descriptor,
+    mailboxes: gl.tensor,
+    mailbox: gl.tensor,
+    message: gl.tensor,
+    cell: gl.constexpr,
+    P: gl.constexpr,
+) -> gl.tensor:
+    """The recurrent part of dh for the block's units. A block that is alone has it in `own`."""
+    parts = _receive_parts(mailboxes, mailbox, message, P) if P.blocks > 1 else own
+    partial.store(parts.permute(0, 2, 1))
+    return add_parts(partial, cell)
+
+
+@gluon.jit
+def _multiply(
+    d_pre: gl.tuple,
+    weights: gl.tuple,
+    buffers: gl.tuple,
+    mailboxes: gl.tensor,
+    mailbox: gl.tensor,
+    message: gl.tensor,
+    stored: gl.constexpr,
+    P: gl.constexpr,
+) -> gl.tensor:
+    """Sends each chunk of the product as soon as it is ready. A block that is alone returns its only one."""
+    operands, factors = buffers
+    pieces, w_unscale = weights
+    mma: gl.constexpr = mma_layout(P.backward_splits, P.warps)
+    d_pre, unscale = round_operands(d_pre, stored)
+    for gate in gl.static_range(len(operands)):
+        operands[gate].store(as_right_operand(d_pre[gate], P.backward_splits))
+    if stored == gl.float32:
+        factors.store(unscale)
+        unscale = factors.load(gl.SliceLayout(0, gl.SliceLayout(1, mma)))[None, :][:, None, :]
+    d_pre = [operand.load(gl.DotOperandLayout(1, mma, 2)) for operand in operands]
+    for chunk in gl.static_range(P.chunks):
+        part = gl.zeros((P.backward_splits, P.chunk, P.samples), gl.float32, mma)
+        for gate in gl.static_range(len(operands)):
+            part = mma_v2(pieces[chunk * len(operands) + gate], d_pre[gate], part)
+        if stored == gl.float32:
+            part = part * w_unscale * unscale  # one after the other: their product may underflow
+        if P.blocks > 1:
+            _send_part(part, chunk, mailboxes, mailbox, message, P)
+    return part
+
+
+@gluon.jit(do_not_specialize=["first_direction", "steps", "batch"])
+def resident_backward(
+    first_direction: gl.int32,
+    steps: gl.int32,
+    batch: gl.int32,
+    parameters: Parameters,
+    sequences: Sequences,
+    d_final: gl.tuple,
+    d_initial: gl.tuple,
+    saved: Saved,
+    gradients: Gradients,
+    mailboxes: gl.tensor,
+    GRADIENT: gl.constexpr,
+    F: gl.constexpr,
+    P: gl.constexpr,
+) -> None:
+    """The grid is that of `resident_forward`."""
+    stored: gl.constexpr = gradients.pre.dtype.element_ty
+    SPLITS: gl.constexpr = P.backward_splits
+    PARTS: gl.constexpr = SPLITS * P.chunk // P.units
+    cell: gl.constexpr = gl.SliceLayout(0, summing_layout(PARTS, P.samples, P.units, P.warps))
+    group, groups = gl.program_id(0) // P.blocks, gl.num_programs(0) // P.blocks
+    unit0, direction = gl.program_id(0) % P.blocks * P.units, first_direction + gl.program_id(1)
+    mailbox = (group * F.directions + direction) * P.tiles
+    sample, unit = indices(P.samples, P.units, cell)
+    unit += unit0
+
+    weights = hold_weights(of_direction(parameters.w_hh, direction), unit0, SPLITS, True, F, P)
+    vectors = load_vectors(parameters, direction, unit, F)
+    depth: gl.constexpr = P.units // SPLITS
+    operands = allocate_each(F.gates, operand_type(stored), (SPLITS, depth, P.samples), operand_memory(depth))
+    factors = gl.allocate_shared_memory(gl.float32, (P.samples,), gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    partial = gl.allocate_shared_memory(gl.float32, (PARTS, P.samples, P.units), partial_memory(P.units))
+
+    message = 0
+    for first in range(group * P.tiles * P.samples, batch, groups * P.tiles * P.samples):
+        tiles, needed = make_tiles(direction, first, sample, unit, sequences, steps, batch, F, P)
+        d_states = [load_state(d_final, tile, batch, F) for tile in tiles]
+        totals = [zeros(tile, F.slots + F.peepholes) for tile in tiles]
+        product = gl.zeros((SPLITS, P.chunk, P.samples), gl.float32, mma_layout(SPLITS, P.warps))
+        if P.blocks > 1:
+            for k in gl.static_range(P.tiles):
+                for chunk in gl.static_range(P.chunks):
+                    _send_part(product, chunk, mailboxes, mailbox + k, message, P)
+
+        for done in range(needed):
+            step = needed - 1 - done
+            earlier, summed = (), ()
+            for k in gl.static_range(P.tiles):
+                place = locate(tiles[k], time_of(step, needed, tiles[k], F), sequences, batch)
+                fetched = fetch(tiles[k], place, saved, gradients, load_each, F)
+                d_state = add_to(d_states[k], 0, _collect(product, partial, mailboxes, mailbox + k, message, cell, P))
+                d_pre, d_peep, d_state = retreat(fetched, vectors, d_state, tiles[k], place, sequences, GRADIENT, F)
+                recurrent = recurrent_slots(d_pre, F)
+                if sequences.reset is not None:
+                    recurrent = keep_where(~place.reset, recurrent)
+                product = _multiply(recurrent, weights, (operands, factors), mailboxes, mailbox + k, message + 1, stored, P)
+                store_pre_gradients(d_pre, tiles[k], place, gradients, F)
+                soon = locate(tiles[k], time_of(gl.maximum(step - AHEAD, 0), needed, tiles[k], F), sequences, batch)
+                fetch(tiles[k], soon, saved, gradients, prefetch_each, F)
+                earlier += (d_state,)
+                summed += (add_each(totals[k], d_pre + d_peep),)
+            d_states, totals = earlier, summed
+            message += 1
+
+        for k in gl.static_range(P.tiles):
+            dh = _collect(product, partial, mailboxes, mailbox + k, message, cell, P)
+            store_state(d_initial, add_to(d_states[k], 0, dh), tiles[k], batch, F)
+            if gradients.vectors is not None:
+                store_vector_gradients(totals[k][: F.slots], totals[k][F.slots :], tiles[k], gradients, False, F)
+            if sequences.lengths is not None and sequences.offsets is None:
+                for time in range(needed, steps):
+                    padding = locate(tiles[k], time, sequences, batch)
+                    store_pre_gradients(zeros(tiles[k], F.slots), tiles[k], padding, gradients, F)
+        message += 1

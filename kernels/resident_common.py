@@ -1,0 +1,174 @@
+"""What the two resident kernels share: layouts, the block's weights, scaling and prefetching.
+
+float32 runs at TF32 accuracy in float16's space: both have 10 mantissa bits, so a block's weights and each sample's
+vector are scaled by a power of two before they are rounded, and the float32 product is scaled back.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from .arguments import Sequences
+from .tiles import make_tile
+
+AHEAD = gl.constexpr(3)  # steps between the prefetch of a row and its use: enough to cover a read from HBM
+
+
+@gluon.constexpr_function
+def summing_layout(parts: int, samples: int, units: int, warps: int) -> gl.BlockedLayout:
+    """[parts, samples, units], with a thread holding all the parts of its elements.
+
+    Less its first axis, it is the layout of the cell update. A warp stays within one sample, so that its accesses
+    coalesce and the sample's largest value takes a single instruction.
+    """
+    vector = max(1, min(4, samples * units // (32 * warps)))
+    across = min(samples, warps)
+    return gl.BlockedLayout([parts, 1, vector], [1, 1, 32], [1, across, warps // across], [2, 1, 0])
+
+
+@gluon.constexpr_function
+def mma_layout(splits: int, warps: int) -> gl.NVMMADistributedLayout:
+    """[splits, weight rows, samples]. The samples are the narrow side of the instruction, so few are padding."""
+    return gl.NVMMADistributedLayout([2, 0], [splits, warps // splits, 1], [1, 16, 8])
+
+
+@gluon.constexpr_function
+def operand_memory(depth: int) -> gl.SwizzledSharedLayout:
+    """[splits, depth, samples] in 16 bits, with no bank conflicts for the matrix loads."""
+    return gl.SwizzledSharedLayout(8, max(1, 64 // depth), min(8, depth // 8), [1, 2, 0])
+
+
+@gluon.constexpr_function
+def partial_memory(units: int) -> gl.SwizzledSharedLayout:
+    """[parts, samples, units] in float32."""
+    return gl.SwizzledSharedLayout(8, 2, min(4, units // 8), [2, 1, 0])
+
+
+@gluon.constexpr_function
+def operand_type(stored: gl.dtype) -> gl.dtype:
+    return gl.float16 if stored == gl.float32 else stored
+
+
+@gluon.jit
+def indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, layout: gl.constexpr) -> gl.tuple:
+    rows, columns = gl.arange(0, ROWS, gl.SliceLayout(1, layout)), gl.arange(0, COLUMNS, gl.SliceLayout(0, layout))
+    return rows[:, None], columns[None, :]
+
+
+@gluon.jit
+def allocate_each(COUNT: gl.constexpr, dtype: gl.constexpr, shape: gl.constexpr, layout: gl.constexpr) -> gl.tuple:
+    """Separate buffers: the compiler puts a barrier between any two accesses to parts of a single one."""
+    buffers = ()
+    for _ in gl.static_range(COUNT):
+        buffers += (gl.allocate_shared_memory(dtype, shape, layout),)
+    return buffers
+
+
+@gluon.jit
+def add_parts(buffer: gl.shared_memory_descriptor, cell: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(gl.sum(buffer.load(cell.parent), 0), cell, assert_trivial=True)
+
+
+@gluon.jit
+def _magnitude(values: gl.tensor) -> gl.tensor:
+    """Integers that order as the absolute values do, with NaN on top."""
+    return values.to(gl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@gluon.jit
+def _scales(largest: gl.tensor) -> gl.tuple:
+    """The power of two that takes a magnitude into [2^14, 2^15), and its inverse. Finite for 0, inf and NaN."""
+    exponent = gl.maximum(largest & 0x7F800000, 15 << 23) - (14 << 23)
+    return ((254 << 23) - exponent).to(gl.float32, bitcast=True), exponent.to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def round_operands(values: gl.tuple, stored: gl.constexpr) -> gl.tuple:
+    """[samples, n] float32 tensors in the matmul's type, and the factor for each sample that undoes their scaling."""
+    unscale = 1.0
+    if stored == gl.float32:
+        largest = _magnitude(values[0])
+        for k in gl.static_range(1, len(values)):
+            largest = gl.maximum(largest, _magnitude(values[k]))
+        scale, unscale = _scales(gl.max(largest, 1))
+        values = [value * scale[:, None] for value in values]
+    return [value.to(operand_type(stored)) for value in values], unscale
+
+
+@gluon.jit
+def _load_weights(w_hh: gl.tensor, unit0: gl.tensor, piece: gl.tensor, F: gl.constexpr, P: gl.constexpr) -> gl.tensor:
+    """[units, chunk] of one gate. Pieces count the gates within the chunks."""
+    lanes: gl.constexpr = P.chunk // 4 if P.chunk < 128 else 32
+    row, column = indices(P.units, P.chunk, gl.BlockedLayout([1, 4], [32 // lanes, lanes], [P.warps, 1], [1, 0]))
+    row, column = unit0 + row, piece // F.gates * P.chunk + column
+    at = w_hh + (piece % F.gates * F.hidden + row) * F.hidden + column
+    return gl.load(at, (row < F.hidden) & (column < F.hidden), 0.0)
+
+
+@gluon.jit
+def hold_weights(
+    w_hh: gl.tensor, unit0: gl.tensor, SPLITS: gl.constexpr, TRANSPOSE: gl.constexpr, F: gl.constexpr, P: gl.constexpr
+) -> gl.tuple:
+    """The rows of W_hh for the block's units as left operands, one for each piece, and the factor that unscales them."""
+    stored: gl.constexpr = w_hh.dtype.element_ty
+    scale, unscale = 1.0, 1.0
+    if stored == gl.float32:
+        largest = _magnitude(_load_weights(w_hh, unit0, 0, F, P))
+        for piece in range(1, P.chunks * F.gates):
+            largest = gl.maximum(largest, _magnitude(_load_weights(w_hh, unit0, piece, F, P)))
+        scale, unscale = _scales(gl.max(gl.max(largest, 1), 0))
+    weights = ()
+    for piece in gl.static_range(P.chunks * F.gates):
+        w = _load_weights(w_hh, unit0, piece, F, P)
+        if stored == gl.float32:
+            w = (w * scale).to(gl.float16)
+        if TRANSPOSE:
+            w = w.permute(1, 0)
+        w = w.reshape(w.shape[0], SPLITS, w.shape[1] // SPLITS).permute(1, 0, 2)
+        weights += (gl.convert_layout(w, gl.DotOperandLayout(0, mma_layout(SPLITS, P.warps), 2)),)
+    return weights, unscale
+
+
+@gluon.jit
+def as_right_operand(values: gl.tensor, SPLITS: gl.constexpr) -> gl.tensor:
+    """[samples, n] to [SPLITS, n / SPLITS, samples]."""
+    return values.reshape(values.shape[0], SPLITS, values.shape[1] // SPLITS).permute(1, 2, 0)
+
+
+@gluon.jit
+def make_tiles(
+    direction: gl.tensor,
+    first: gl.tensor,
+    sample: gl.tensor,
+    unit: gl.tensor,
+    sequences: Sequences,
+    steps: gl.tensor,
+    batch: gl.tensor,
+    F: gl.constexpr,
+    P: gl.constexpr,
+) -> gl.tuple:
+    """The tiles that a block takes turns on, and the number of steps that any of their samples needs."""
+    starts = (first, first + P.samples)
+    tiles = [make_tile(direction, start, sample, unit, sequences, steps, batch, F) for start in starts[: P.tiles]]
+    if sequences.lengths is not None:
+        steps = gl.max(gl.max(gl.maximum(tiles[0].length, tiles[P.tiles - 1].length), 1), 0)
+    return tiles, steps
+
+
+@gluon.constexpr_function
+def _prefetch_ptx(vector: int) -> str:
+    return f"{{ .reg .pred p; setp.ne.b32 p, ${2 * vector}, 0; @p prefetch.global.L2 [${vector}]; }}"
+
+
+@gluon.constexpr_function
+def _prefetch_operands(vector: int) -> str:
+    return ",".join(["=r"] * vector + ["l"] * vector + ["r"] * vector)
+
+
+@gluon.jit
+def prefetch_each(at: gl.tensor, mask: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr, F: gl.constexpr) -> gl.tuple:
+    """Like `load_each`, but only as far as L2. It takes no registers, and no poll has to queue behind it."""
+    vector: gl.constexpr = at.type.layout.parent.size_per_thread[2]
+    for k in gl.static_range(FIRST, FIRST + COUNT):
+        operands = [at + k * F.hidden, mask.to(gl.int32)]
+        gl.inline_asm_elementwise(_prefetch_ptx(vector), _prefetch_operands(vector), operands, gl.int32, False, vector)
+    return (at,)

@@ -1,0 +1,144 @@
+"""A layer's whole forward pass in one launch, with W_hh in registers.
+
+A block owns some hidden units, with all their gates, for a tile of samples. A step is
+
+    h -> shared memory -> W_hh[own rows] @ h -> shared memory -> cell update -> h
+
+with two barriers. Where several blocks share the layer, each sends its part of h and receives the whole.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+
+from .arguments import Outputs, Parameters, Saved, Sequences
+from .exchange import CHUNK_WORDS, receive, send, slot
+from .resident_common import (
+    AHEAD,
+    add_parts,
+    allocate_each,
+    as_right_operand,
+    hold_weights,
+    indices,
+    make_tiles,
+    mma_layout,
+    operand_memory,
+    operand_type,
+    partial_memory,
+    prefetch_each,
+    round_operands,
+    summing_layout,
+)
+from .step_forward import advance, record
+from .tiles import Tile, load_each, load_state, load_vectors, locate, of_direction, pointers, store_state, time_of, zeros
+
+
+@gluon.jit
+def _send_h(
+    h: gl.tensor, tile: Tile, mailboxes: gl.tensor, mailbox: gl.tensor, message: gl.tensor, P: gl.constexpr
+) -> None:
+    """A message is [chunks, samples, chunk]."""
+    at = slot(mailboxes, mailbox, message, P.chunks * CHUNK_WORDS)
+    at += tile.unit // P.chunk * CHUNK_WORDS + tile.unit % P.chunk + tile.sample * P.chunk
+    send(at, h, tile.length >= 0, message, h.type.layout.parent.size_per_thread[2])
+
+
+@gluon.jit
+def _receive_h(mailboxes: gl.tensor, mailbox: gl.tensor, message: gl.tensor, P: gl.constexpr) -> gl.tuple:
+    sample, column = indices(P.samples, P.chunk, gl.BlockedLayout([1, 4], [1, 32], [P.warps, 1], [1, 0]))
+    at = slot(mailboxes, mailbox, message, P.chunks * CHUNK_WORDS) + (sample * P.chunk + column)
+    return receive(at, gl.cdiv(P.blocks * P.units - column, P.chunk), message, P.chunks)
+
+
+@gluon.jit
+def _multiply(
+    h: gl.tuple, weights: gl.tuple, buffers: gl.tuple, stored: gl.constexpr, cell: gl.constexpr, P: gl.constexpr
+) -> gl.tuple:
+    """From the chunks of h to each gate's recurrent part for the block's units."""
+    operands, partials = buffers
+    pieces, w_unscale = weights
+    mma: gl.constexpr = mma_layout(P.forward_splits, P.warps)
+    h, unscale = round_operands(h, stored)
+    for chunk in gl.static_range(P.chunks):
+        operands[chunk].store(as_right_operand(h[chunk], P.forward_splits))
+    h = [operand.load(gl.DotOperandLayout(1, mma, 2)) for operand in operands]
+    for gate in gl.static_range(len(partials)):
+        product = gl.zeros((P.forward_splits, P.units, P.samples), gl.float32, mma)
+        for chunk in gl.static_range(P.chunks):
+            product = mma_v2(pieces[chunk * len(partials) + gate], h[chunk], product)
+        partials[gate].store(product.permute(0, 2, 1))
+    products = [add_parts(partial, cell) for partial in partials]
+    if stored == gl.float32:
+        unscale = gl.convert_layout(unscale, gl.SliceLayout(1, cell), assert_trivial=True)[:, None] * w_unscale
+        products = [product * unscale for product in products]
+    return products
+
+
+@gluon.jit(do_not_specialize=["first_direction", "steps", "batch"])
+def resident_forward(
+    first_direction: gl.int32,
+    steps: gl.int32,
+    batch: gl.int32,
+    projected: gl.tensor,
+    parameters: Parameters,
+    sequences: Sequences,
+    initial: gl.tuple,
+    final: gl.tuple,
+    outputs: Outputs,
+    saved: Saved,
+    mailboxes: gl.tensor,
+    STEP: gl.constexpr,
+    F: gl.constexpr,
+    P: gl.constexpr,
+) -> None:
+    """The grid is (groups * blocks, directions). A group's blocks share the units of the same samples."""
+    stored: gl.constexpr = projected.dtype.element_ty
+    SPLITS: gl.constexpr = P.forward_splits
+    cell: gl.constexpr = gl.SliceLayout(0, summing_layout(SPLITS, P.samples, P.units, P.warps))
+    group, groups = gl.program_id(0) // P.blocks, gl.num_programs(0) // P.blocks
+    unit0, direction = gl.program_id(0) % P.blocks * P.units, first_direction + gl.program_id(1)
+    mailbox = (group * F.directions + direction) * P.tiles
+    sample, unit = indices(P.samples, P.units, cell)
+    unit += unit0
+
+    weights = hold_weights(of_direction(parameters.w_hh, direction), unit0, SPLITS, False, F, P)
+    vectors = load_vectors(parameters, direction, unit, F)
+    depth: gl.constexpr = P.chunk // SPLITS
+    operands = allocate_each(P.chunks, operand_type(stored), (SPLITS, depth, P.samples), operand_memory(depth))
+    partials = allocate_each(F.gates, gl.float32, (SPLITS, P.samples, P.units), partial_memory(P.units))
+
+    message = 0
+    for first in range(group * P.tiles * P.samples, batch, groups * P.tiles * P.samples):
+        tiles, needed = make_tiles(direction, first, sample, unit, sequences, steps, batch, F, P)
+        states = [load_state(initial, tile, batch, F) for tile in tiles]
+        if P.blocks > 1:
+            for k in gl.static_range(P.tiles):
+                _send_h(states[k][0], tiles[k], mailboxes, mailbox + k, message, P)
+
+        for step in range(needed):
+            advanced = ()
+            for k in gl.static_range(P.tiles):  # one tile's h travels while the block works on the other
+                place = locate(tiles[k], time_of(step, needed, tiles[k], F), sequences, batch)
+                x = load_each(pointers(projected, place.row, tiles[k], F.gates, F), place.active, 0, F.gates, F)
+                h = _receive_h(mailboxes, mailbox + k, message, P) if P.blocks > 1 else states[k][:1]
+                products = _multiply(h, weights, (operands, partials), stored, cell, P)
+                state, values = advance(x, products, vectors, states[k], place, sequences, STEP, F)
+                if P.blocks > 1:
+                    _send_h(state[0], tiles[k], mailboxes, mailbox + k, message + 1, P)
+                record(values, tiles[k], place, sequences, outputs, saved, F)
+                soon = locate(tiles[k], time_of(gl.minimum(step + AHEAD, needed - 1), needed, tiles[k], F), sequences, batch)
+                prefetch_each(pointers(projected, soon.row, tiles[k], F.gates, F), soon.active, 0, F.gates, F)
+                advanced += (state,)
+            states = advanced
+            message += 1
+
+        for k in gl.static_range(P.tiles):
+            store_state(final, states[k], tiles[k], batch, F)
+            if sequences.lengths is not None and sequences.offsets is None:
+                nothing = zeros(tiles[k], F.states)
+                blank = (zeros(tiles[k], F.slots), nothing, nothing, zeros(tiles[k], F.gates))
+                for time in range(needed, steps):
+                    record(blank, tiles[k], locate(tiles[k], time, sequences, batch), sequences, outputs, saved, F)
+            if P.blocks > 1 and first + groups * P.tiles * P.samples < batch:
+                _receive_h(mailboxes, mailbox + k, message, P)  # sends and receives must alternate
+        message += 1

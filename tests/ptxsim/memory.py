@@ -1,0 +1,186 @@
+"""Instructions that touch global or shared memory. Each returns 0, or the Stop that names its fault."""
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from .isa import (
+    COPIES, EPOCH, GROUP, MODE, OFFSET, OPCODE, OPERANDS, SIGNED, SOURCES, STORED, TARGETS, TYPE, WARP, WIDTH, Op, Space,
+    Stop,
+)  # fmt: skip
+from .values import compiled, low_bits, to_integer
+
+# Columns of shared memory, which has a row for each byte. WRITER and READER are stamps of an epoch and a warp.
+BYTE, WRITER, READER = range(3)
+SEVERAL = 63  # in place of the warp, in a stamp
+
+
+@intrinsic
+def _host_byte(context, address):
+    def emit(context, builder, signature, arguments):
+        return builder.inttoptr(arguments[0], ir.IntType(8).as_pointer())
+
+    return types.CPointer(types.uint8)(types.int64), emit
+
+
+@compiled
+def _check_global(spans, address, size):
+    if address % size:
+        return Stop.misaligned.value
+    for k in range(len(spans)):
+        if spans[k, 0] <= address and address + size <= spans[k, 1]:
+            return 0
+    return Stop.out_of_bounds.value
+
+
+@compiled
+def _check_shared(shared, address, size):
+    if address % size:
+        return Stop.misaligned.value
+    return Stop.out_of_bounds.value if address + size > len(shared) else 0
+
+
+@compiled
+def _by_another(stamp, mine):
+    """Whether another warp made this stamp since the last barrier."""
+    return stamp != mine and stamp >> 6 == mine >> 6
+
+
+@compiled
+def _read_shared(shared, address, size, mine):
+    value, raced = 0, False
+    for k in range(size):
+        raced |= _by_another(shared[address + k, WRITER], mine)
+        shared[address + k, READER] = mine | SEVERAL if _by_another(shared[address + k, READER], mine) else mine
+        value |= shared[address + k, BYTE] << 8 * k
+    return value, raced
+
+
+@compiled
+def _write_shared(shared, address, size, value, mine):
+    """Rewriting the value that is there is no race: warps that hold copies of a tensor all store it."""
+    raced = False
+    for k in range(size):
+        at, byte = address + k, value >> 8 * k & 255
+        if shared[at, BYTE] != byte:
+            raced |= _by_another(shared[at, WRITER], mine) or _by_another(shared[at, READER], mine)
+            shared[at, BYTE], shared[at, WRITER] = byte, mine
+    return raced
+
+
+@compiled
+def _read_global(address, size):
+    value = 0
+    for k in range(size):
+        value |= int(_host_byte(address)[k]) << 8 * k
+    return value
+
+
+@compiled
+def _load_or_store(ins, registers, active, shared, spans, mine):
+    loads, size, in_shared = ins[OPCODE] == Op.ld, (ins[TYPE] & WIDTH) // 8, ins[MODE] == Space.shared
+    count = ins[TARGETS] if loads else ins[SOURCES] - 1
+    for lane in range(32):
+        if not active >> lane & 1:
+            continue
+        address = registers[ins[OPERANDS + ins[TARGETS]], lane] + ins[OFFSET]
+        address = low_bits(address, 32) if in_shared else address
+        fault = _check_shared(shared, address, size * count) if in_shared else _check_global(spans, address, size * count)
+        if fault:
+            return fault
+        for k in range(count):
+            at, raced = address + k * size, False
+            if loads:
+                value, raced = _read_shared(shared, at, size, mine) if in_shared else (_read_global(at, size), False)
+                registers[ins[OPERANDS + k], lane] = to_integer(value, ins[TYPE] & (SIGNED | WIDTH))
+            elif in_shared:
+                raced = _write_shared(shared, at, size, registers[ins[OPERANDS + 1 + k], lane], mine)
+            else:
+                for byte in range(size):
+                    _host_byte(at)[byte] = registers[ins[OPERANDS + 1 + k], lane] >> 8 * byte & 255
+            if raced:
+                return Stop.race.value
+    return 0
+
+
+@compiled
+def _matrices(ins, registers, shared, mine, scratch):
+    loads = ins[OPCODE] == Op.ldmatrix
+    count = ins[TARGETS] if loads else ins[SOURCES] - 1
+    for k in range(8 * count):
+        address = low_bits(registers[ins[OPERANDS + ins[TARGETS]], k] + ins[OFFSET], 32)
+        fault = _check_shared(shared, address, 16)
+        if fault:
+            return fault
+        scratch[0, k] = address
+    for matrix in range(count):
+        slot = ins[OPERANDS + matrix + (0 if loads else 1)]
+        for lane in range(32):
+            word = 0
+            for half in range(2):
+                row, column = lane // 4, 2 * (lane % 4) + half
+                at = int(scratch[0, 8 * matrix + row]) + 2 * column
+                if ins[MODE]:  # transposed
+                    at = int(scratch[0, 8 * matrix + column]) + 2 * row
+                if loads:
+                    value, raced = _read_shared(shared, at, 2, mine)
+                    word |= value << 16 * half
+                else:
+                    raced = _write_shared(shared, at, 2, registers[slot, lane] >> 16 * half, mine)
+                if raced:
+                    return Stop.race.value
+            if loads:
+                registers[slot, lane] = word
+    return 0
+
+
+@compiled
+def _start_copies(ins, registers, active, state, shared, spans, copies):
+    for lane in range(32):
+        if active >> lane & 1:
+            source = registers[ins[OPERANDS], lane] + ins[OFFSET]
+            target = low_bits(registers[ins[OPERANDS + 1], lane] + registers[ins[OPERANDS + 2], lane], 32)
+            size, filled = ins[MODE], low_bits(registers[ins[OPERANDS + 3], lane], 32)
+            fault = _check_shared(shared, target, size) or (_check_global(spans, source, size) if filled else 0)
+            if fault:
+                return fault
+            if state[COPIES] == len(copies):
+                return Stop.runaway.value
+            for column, value in enumerate((state[GROUP], source, target, size, filled)):
+                copies[state[COPIES], column] = value
+            state[COPIES] += 1
+    return 0
+
+
+@compiled
+def _land_copies(ins, state, shared, copies, mine):
+    """cp.async data lands only when its group is waited for, so a missing wait shows."""
+    kept = 0
+    for k in range(state[COPIES]):
+        if copies[k, 0] < state[GROUP] - ins[MODE]:
+            for byte in range(copies[k, 3]):
+                value = _read_global(copies[k, 1] + byte, 1) if byte < copies[k, 4] else 0
+                if _write_shared(shared, copies[k, 2] + byte, 1, value, mine):
+                    return Stop.race.value
+        else:
+            for column in range(5):
+                copies[kept, column] = copies[k, column]
+            kept += 1
+    state[COPIES] = kept
+    return 0
+
+
+@compiled
+def run_memory(ins, registers, active, state, shared, spans, copies, scratch):
+    op, mine = ins[OPCODE], state[EPOCH] << 6 | state[WARP]
+    if op == Op.ld or op == Op.st:
+        state[STORED] |= op == Op.st and ins[MODE] != Space.shared
+        return _load_or_store(ins, registers, active, shared, spans, mine)
+    if op == Op.ldmatrix or op == Op.stmatrix:
+        return _matrices(ins, registers, shared, mine, scratch)
+    if op == Op.cp_async:
+        return _start_copies(ins, registers, active, state, shared, spans, copies)
+    if op == Op.cp_wait:
+        return _land_copies(ins, state, shared, copies, mine)
+    state[GROUP] += 1
+    return 0
