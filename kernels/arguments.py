@@ -13,7 +13,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Form:
-    """The compile-time facts about one stage of one layer. Fields only: Triton's cache sees nothing else."""
+    """The compile-time facts about one stage of one layer. In a kernel it is F, with the formulas `step` and `gradient`."""
 
     hidden: int
     directions: int
@@ -60,4 +60,4 @@ class Gradients(NamedTuple):
     y: Tensor | None  # read
     cells: Tensor | None  # read
     pre: Tensor  # written
-    vectors: Tensor | None  # written: each sample's gradient of b_ih, b_hh and the peepholes, side by side
+    vectors: Tensor | None  # written: partial sums of the gradients of b_ih, b_hh and the peepholes, side by side

@@ -1,6 +1,7 @@
 """One layer's call as the rest of the package sees it, and the buffers that it fills. Works without Triton."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,6 +40,14 @@ class Call(NamedTuple):
     def is_cell_step(self) -> bool:
         return self.sequences.offsets is None and self.x.dim() == 2
 
+    @property
+    def hidden(self) -> int:
+        return self.weights[0].w_hh.shape[0] // CELLS[self.cell].gates
+
+    @property
+    def has_vectors(self) -> bool:
+        return self.weights[0].b_ih is not None or self.weights[0].peephole is not None
+
     def sizes(self) -> tuple[int, int]:
         """Steps and batch."""
         lengths, offsets, _ = self.sequences
@@ -46,6 +55,15 @@ class Call(NamedTuple):
             return offsets.shape[0], lengths.shape[0]
         shape = self.x.shape
         return (shape[0], shape[1]) if len(shape) == 3 else (1, shape[0])
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Call":
+        """With `function` applied to each differentiable tensor."""
+
+        def apply(tensors: Iterable[Tensor | None]) -> list[Any]:
+            return [None if each is None else function(each) for each in tensors]
+
+        x, h0, c0 = apply((self.x, self.h0, self.c0))
+        return Call(*self[:3], x, h0, c0, self.sequences, [Weights(*apply(each)) for each in self.weights])
 
 
 class Results(NamedTuple):
@@ -88,7 +106,7 @@ class Downstream(NamedTuple):
 def allocate_results(call: Call, save: bool) -> Results:
     """Their shapes depend on the call alone, never on the plan, so the compiler can know them."""
     cell, x = CELLS[call.cell], call.x
-    directions, hidden = len(call.weights), call.weights[0].w_hh.shape[1]
+    directions, hidden = len(call.weights), call.hidden
     rows, batch, has_c = x.shape[:-1], call.sizes()[1], len(cell.state_names) == 2
 
     def by_row(count: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+from .call import Call
+from .plan import Plan, make_plan
+
 OLDEST_ARCHITECTURE = 80
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -35,8 +38,9 @@ def _multiprocessors(driver: Any, device: torch.device) -> int:
         return int(driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"])
 
 
-def multiprocessors(device: torch.device) -> int:
-    return _multiprocessors(active_driver(), device)
+def plan_for(call: Call) -> Plan:
+    (steps, batch), sms = call.sizes(), _multiprocessors(active_driver(), call.x.device)
+    return make_plan(call.cell, call.hidden, batch, len(call.weights), steps == 1, call.exact, sms)
 
 
 @cache

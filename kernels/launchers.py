@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from .arguments import Form, Gradients, Outputs, Parameters, Saved
@@ -13,50 +12,64 @@ from .call import Call, Results
 from .cells import FORMULAS
 from .exchange import CHUNK_WORDS
 from .gemms import project
-from .launch import launch
-from .plan import Plan, Resident
+from .launch import Constants, Variant
+from .plan import Plan, Resident, Stepwise
 from .resident_backward import resident_backward
 from .resident_forward import resident_forward
-from .spec import CELLS
+from .spec import CELLS, Cell
 from .stepwise import stepwise_backward, stepwise_forward
 
 State = tuple[Tensor | None, ...]
 
 
-@cache
-def _constants(sizes: Any) -> Any:
-    """Inside a kernel, a plain int that comes from an attribute is not taken for a compile-time constant."""
-    return type(sizes)(**{name: tl.constexpr(value) for name, value in vars(sizes).items()})
+class _Variants(NamedTuple):
+    """One for each stage."""
+
+    forward: list[Variant]
+    backward: list[Variant]
+
+
+def _form(cell: Cell, stage: int, hidden: int, directions: int, exact: bool) -> Constants:
+    step, gradient = FORMULAS[cell.stages[stage].formulas]
+    form = Form(
+        hidden=hidden,
+        directions=directions,
+        all_gates=cell.gates,
+        all_slots=cell.slots,
+        stages=len(cell.stages),
+        stage=stage,
+        first_gate=cell.stages[stage].first_gate,
+        gates=cell.stages[stage].gates,
+        slots=cell.stages[stage].gates + cell.splits_last_gate,
+        states=cell.carried,
+        peepholes=cell.peepholes,
+        exact=exact,
+    )
+    return Constants(form, step=step, gradient=gradient)
 
 
 @cache
-def _describe_stages(cell_name: str, hidden: int, directions: int, exact: bool) -> list[tuple[Any, Any, Form]]:
-    cell = CELLS[cell_name]
-    return [
-        (
-            *FORMULAS[stage.formulas],
-            Form(
-                hidden=hidden,
-                directions=directions,
-                all_gates=cell.gates,
-                all_slots=cell.slots,
-                stages=len(cell.stages),
-                stage=index,
-                first_gate=stage.first_gate,
-                gates=stage.gates,
-                slots=stage.gates + cell.splits_last_gate,
-                states=cell.carried,
-                peepholes=cell.peepholes,
-                exact=exact,
-            ),
-        )
-        for index, stage in enumerate(cell.stages)
-    ]
+def _make_variants(
+    cell_name: str, hidden: int, directions: int, exact: bool, tiling: Resident | Stepwise, features: int
+) -> _Variants:
+    cell, variants = CELLS[cell_name], _Variants([], [])
+    forms = [_form(cell, stage, hidden, directions, exact) for stage in range(len(cell.stages))]
+    sizes = Constants(tiling)
+    for form, following in zip(forms, forms[1:] + forms[:1], strict=True):
+        if isinstance(tiling, Resident):
+            options = tiling.warps, tiling.blocks > 1
+            variants.forward.append(Variant(resident_forward, (form, sizes), *options))
+            variants.backward.append(Variant(resident_backward, (form, sizes), *options))
+        else:
+            options = tiling.warps, False
+            variants.forward.append(Variant(stepwise_forward, (features, form, sizes), *options))
+            variants.backward.append(Variant(stepwise_backward, (form, following, sizes), *options))
+    return variants
 
 
-def _stages(call: Call) -> list[tuple[Any, Any, Form]]:
-    """Each stage's step, step gradient and form."""
-    return _describe_stages(call.cell, call.weights[0].w_hh.shape[1], len(call.weights), call.exact)
+def _variants(call: Call, plan: Plan, features: int = 0) -> _Variants:
+    """`features` is the width of an input that the kernel projects itself."""
+    return _make_variants(call.cell, call.hidden, len(call.weights), call.exact, plan.tiling, features)
 
 
 def _parameters(call: Call) -> Parameters:
@@ -64,24 +77,20 @@ def _parameters(call: Call) -> Parameters:
     return Parameters(w_hh, *[None if each[0] is None else each for each in (b_ih, b_hh, peephole)])
 
 
-def _launch_resident(kernel: Any, call: Call, plan: Plan, messages: int, *arguments: Any, formula: Any, form: Form) -> None:
-    tiling = plan.tiling
+def _launch_resident(variant: Variant, call: Call, plan: Plan, all_to_all: bool, *tensors: Any) -> None:
+    tiling, directions, mailboxes = plan.tiling, len(call.weights), None
     assert isinstance(tiling, Resident)
-    mailboxes = None
     if tiling.blocks > 1:
-        count = plan.grid[0] // tiling.blocks * form.directions * tiling.tiles
-        mailboxes = call.x.new_zeros(count * 2 * messages * tiling.chunks * CHUNK_WORDS.value, dtype=torch.int32)
-    for first_direction in range(0, form.directions, plan.grid[1]):
-        sizes = (first_direction, *call.sizes())
-        launch(kernel, plan.grid, tiling.warps, tiling.blocks > 1, *sizes, *arguments, mailboxes, formula, _constants(form), _constants(tiling))
+        message = (tiling.blocks if all_to_all else 1) * tiling.chunks * CHUNK_WORDS.value
+        count = plan.grid[0] // tiling.blocks * directions * tiling.tiles
+        mailboxes = call.x.new_zeros(count * 2 * message, dtype=torch.int32)
+    run = variant.bind(plan.grid, *tensors, mailboxes)
+    for first_direction in range(0, directions, plan.grid[1]):
+        run(first_direction, *call.sizes())
 
 
-def _carriers(call: Call, given: State) -> tuple[State, State]:
-    """Two float32 copies of the state, which launches read and write in turn. The first starts as `given`."""
-    shape = (len(call.weights), call.sizes()[1], call.weights[0].w_hh.shape[1])
-    first, second = (tuple(call.x.new_zeros(shape, dtype=torch.float32) for _ in given) for _ in range(2))
-    _copy(first, given)
-    return first, second
+def _state(call: Call, h: Tensor | None, c: Tensor | None) -> State:
+    return (h, c, None)[: CELLS[call.cell].carried]
 
 
 def _copy(targets: Sequence[Tensor | None], sources: Sequence[Tensor | None]) -> None:
@@ -90,60 +99,58 @@ def _copy(targets: Sequence[Tensor | None], sources: Sequence[Tensor | None]) ->
             target.copy_(source.view_as(target))
 
 
-def _state(call: Call, h: Tensor | None, c: Tensor | None) -> State:
-    return (h, c, None)[: CELLS[call.cell].carried]
+def _launch_steps(
+    variants: list[Variant],
+    order: list[tuple[int, int]],
+    call: Call,
+    plan: Plan,
+    leading: tuple[Any, ...],
+    given: State,
+    wanted: State,
+    trailing: tuple[Any, ...],
+) -> None:
+    """Launch each (step, stage) in `order`, carrying the state from `given` to `wanted` in two float32 copies."""
+    steps, batch = call.sizes()
+    if len(order) == 1:
+        variants[0].bind(plan.grid, *leading, given, wanted, *trailing)(0, steps, batch)
+        return
+    shape = (len(call.weights), batch, call.hidden)
+    copies = [tuple(call.x.new_zeros(shape, dtype=torch.float32) for _ in given) for _ in range(2)]
+    _copy(copies[0], given)
+    runs = [[each.bind(plan.grid, *leading, *pair, *trailing) for each in variants] for pair in (copies, copies[::-1])]
+    for done, (step, stage) in enumerate(order):
+        runs[done % 2][stage](step, steps, batch)
+    _copy(wanted, copies[len(order) % 2])
+
+
+def _step_order(call: Call) -> list[tuple[int, int]]:
+    return [(step, stage) for step in range(call.sizes()[0]) for stage in range(len(CELLS[call.cell].stages))]
 
 
 def run_forward(call: Call, plan: Plan, results: Results) -> None:
-    stages, parameters, (steps, batch) = _stages(call), _parameters(call), call.sizes()
+    inputs = _parameters(call), call.sequences
     initial, final = _state(call, call.h0, call.c0), _state(call, results.h_n, results.c_n)
     buffers = Outputs(results.y, results.gates, results.cells), Saved(*results[-3:])
     if isinstance(plan.tiling, Resident):
-        arguments = project(call), parameters, call.sequences, initial, final, *buffers
-        _launch_resident(resident_forward, call, plan, 1, *arguments, formula=stages[0][0], form=stages[0][2])
+        variant = _variants(call, plan).forward[0]
+        _launch_resident(variant, call, plan, False, project(call), *inputs, initial, final, *buffers)
         return
-
-    def run(step: int, x: Tensor, w_ih: Any, before: State, after: State, formula: Any, form: Form) -> None:
-        arguments = x, w_ih, parameters, call.sequences, before, after, *buffers, call.x.shape[-1] if w_ih else 0
-        launch(stepwise_forward, plan.grid, plan.tiling.warps, False, step, steps, batch, *arguments, formula, _constants(form), _constants(plan.tiling))
-
-    if steps == 1 and len(stages) == 1:
-        run(0, call.x, tuple(each.w_ih for each in call.weights), initial, final, stages[0][0], stages[0][2])
-        return
-    projected, (before, after) = project(call), _carriers(call, initial)
-    for step in range(steps):
-        for formula, _, form in stages:
-            run(step, projected, None, before, after, formula, form)
-            before, after = after, before
-    _copy(final, before)
+    order, features = _step_order(call), 0
+    if len(order) == 1:
+        x, w_ih, features = call.x, tuple([each.w_ih for each in call.weights]), call.x.shape[-1]
+    else:
+        x, w_ih = project(call), None
+    variants = _variants(call, plan, features).forward
+    _launch_steps(variants, order, call, plan, (x, w_ih, *inputs), initial, final, buffers)
 
 
-def run_backward(
-    call: Call,
-    plan: Plan,
-    results: Results,
-    d_final: tuple[Tensor | None, Tensor | None],
-    d_initial: tuple[Tensor | None, Tensor | None],
-    gradients: Gradients,
-) -> None:
-    stages, parameters, (steps, batch) = _stages(call), _parameters(call), call.sizes()
-    given, wanted, saved = _state(call, *d_final), _state(call, *d_initial), Saved(*results[-3:])
+def run_backward(call: Call, plan: Plan, results: Results, d_final: State, d_initial: State, gradients: Gradients) -> None:
+    inputs, buffers = (_parameters(call), call.sequences), (Saved(*results[-3:]), gradients)
+    given, wanted, variants = _state(call, *d_final), _state(call, *d_initial), _variants(call, plan).backward
     if isinstance(plan.tiling, Resident):
-        arguments = parameters, call.sequences, given, wanted, saved, gradients
-        _launch_resident(resident_backward, call, plan, plan.tiling.blocks, *arguments, formula=stages[0][1], form=stages[0][2])
+        _launch_resident(variants[0], call, plan, True, *inputs, given, wanted, *buffers)
         return
-
-    def run(step: int, stage: int, after: State, before: State) -> None:
-        _, formula, form = stages[stage]
-        arguments = parameters, call.sequences, after, before, saved, gradients, formula, _constants(form), _constants(stages[(stage + 1) % len(stages)][2])
-        launch(stepwise_backward, plan.grid, plan.tiling.warps, False, step, steps, batch, *arguments, _constants(plan.tiling))
-
-    order = [(step, stage) for step in reversed(range(steps)) for stage in reversed(range(len(stages)))]
-    if len(order) == 1 and d_initial[0] is None:
-        run(0, 0, given, wanted)
-        return
-    after, before = _carriers(call, given)
-    for step, stage in order + [(-1, len(stages) - 1)] * (d_initial[0] is not None):
-        run(step, stage, after, before)
-        after, before = before, after
-    _copy(wanted, after)
+    order = _step_order(call)[::-1]
+    if d_initial[0] is not None:
+        order.append((-1, len(variants) - 1))
+    _launch_steps(variants, order, call, plan, inputs, given, wanted, buffers)

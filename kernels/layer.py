@@ -1,42 +1,54 @@
-"""One layer on the kernels: the way in for the rest of the package. Every tensor must be contiguous."""
+"""One layer on the kernels: the way in for the rest of the package."""
 
 
+
+from collections.abc import Iterable
+from typing import Any
 
 import torch
+from torch import Tensor
 
 
 from . import device, gemms
-from .arguments import Gradients
+from .arguments import Gradients, Sequences
 from .call import Call, Downstream, Needs, Results, Upstream, allocate_results
 from .launchers import run_backward, run_forward
-from .plan import Plan, make_plan
+from .plan import Resident
 from .spec import CELLS
 
 
-def plan_for(call: Call) -> Plan:
-    (steps, batch), hidden = call.sizes(), call.weights[0].w_hh.shape[1]
-    sms = device.multiprocessors(call.x.device)
-    return make_plan(call.cell, hidden, batch, len(call.weights), steps == 1, call.exact, sms)
+def _contiguous(tensors: Iterable[Tensor | None]) -> list[Any]:
+    return [None if each is None else each.contiguous() for each in tensors]
+
+
+def _contiguous_call(call: Call) -> Call:
+    return call.map(Tensor.contiguous)._replace(sequences=Sequences(*_contiguous(call.sequences)))
 
 
 def forward(call: Call, save: bool) -> Results:
+    call = _contiguous_call(call)
     results = allocate_results(call, save)
     if call.x.numel():
         with device.current(call.x.device):
-            run_forward(call, plan_for(call), results)
+            run_forward(call, device.plan_for(call), results)
     return results
 
 
 def backward(call: Call, results: Results, upstream: Upstream, needs: Needs) -> Downstream:
-    cell, x, plan = CELLS[call.cell], call.x, plan_for(call)
-    directions, hidden = len(call.weights), call.weights[0].w_hh.shape[1]
+    call, results, upstream = _contiguous_call(call), Results(*_contiguous(results)), Upstream(*_contiguous(upstream))
+    cell, x, plan = CELLS[call.cell], call.x, device.plan_for(call)
+    directions, hidden = len(call.weights), call.hidden
     d_pre = x.new_empty((*x.shape[:-1], directions * cell.slots * hidden))
     dh0 = torch.empty_like(call.h0) if needs.h0 and call.h0 is not None else None
     dc0 = torch.empty_like(call.c0) if needs.c0 and call.c0 is not None else None
     vectors = None
-    if needs.weights and (call.weights[0].b_ih is not None or cell.peepholes):
-        allocate = x.new_empty if plan.family == "resident" else x.new_zeros  # steps add to it
-        vectors = allocate((call.sizes()[1], directions * cell.vectors * hidden), dtype=torch.float32)
+    if needs.weights and call.has_vectors:
+        width = directions * cell.vectors * hidden
+        if isinstance(plan.tiling, Resident) and x.numel():
+            rows = plan.grid[0] // plan.tiling.blocks * plan.tiling.samples
+            vectors = x.new_empty((rows, width), dtype=torch.float32)
+        else:
+            vectors = x.new_zeros((call.sizes()[1], width), dtype=torch.float32)  # each step adds to it
     if x.numel():
         with device.current(x.device):
             gradients = Gradients(upstream.y, upstream.cells, d_pre, vectors)

@@ -13,7 +13,7 @@ WIDEST = 1024
 
 @dataclass(frozen=True)
 class Resident:
-    """Compile-time sizes of the resident kernels. Fields only: Triton's cache sees nothing else."""
+    """Compile-time sizes of the resident kernels. In a kernel it is P."""
 
     blocks: int  # that share a layer's hidden units
     units: int  # in a block
@@ -65,7 +65,8 @@ def _resident_tilings(cell: Cell, hidden: int) -> list[Resident]:
     def shared(units: int, tiles: int) -> Resident:
         return Resident(_cdiv(hidden, units), units, 8, tiles, _cdiv(hidden, CHUNK), CHUNK, WARPS, CHUNK // units, 1)
 
-    fitting = [units for units in (16, 32, 64) if _weight_registers(cell, shared(units, 1)) <= WEIGHT_REGISTERS]
+    widths = (16, 32) if cell.peepholes else (16, 32, 64)
+    fitting = [units for units in widths if _weight_registers(cell, shared(units, 1)) <= WEIGHT_REGISTERS]
     if hidden > WIDEST or not fitting:
         return []
     return [shared(units, 1) for units in fitting[-2:]] + [shared(fitting[-1], 2)]
@@ -87,8 +88,11 @@ def _resident(cell: Cell, hidden: int, batch: int, directions: int, sms: int) ->
     return None
 
 
-def _stepwise(hidden: int, batch: int, directions: int, reason: str) -> Plan:
-    tiling = Stepwise(16, 16, 64, 4) if batch <= 64 else Stepwise(64, 32, 32, 4)
+def _stepwise(hidden: int, batch: int, directions: int, exact: bool, sms: int, reason: str) -> Plan:
+    """Large tiles reread less, but only pay once there are enough of them to keep the device busy."""
+    small, large = Stepwise(16, 16, 32 if exact else 64, 4), Stepwise(64, 32, 32, 8)
+    busy = batch > 32 and 2 * _cdiv(batch, large.samples) * _cdiv(hidden, large.units) * directions >= sms
+    tiling = large if busy else small
     return Plan(tiling, (_cdiv(batch, tiling.samples) * _cdiv(hidden, tiling.units), directions), reason)
 
 
@@ -105,4 +109,4 @@ def make_plan(cell_name: str, hidden: int, batch: int, directions: int, one_step
         return plan
     else:
         reason = f"W_hh does not fit in the registers of {sms} SMs"
-    return _stepwise(hidden, batch, directions, reason)
+    return _stepwise(hidden, batch, directions, exact, sms, reason)

@@ -19,6 +19,7 @@ from .resident_common import (
     add_parts,
     allocate_each,
     as_right_operand,
+    barrier,
     hold_weights,
     indices,
     make_tiles,
@@ -32,6 +33,7 @@ from .resident_common import (
 )
 from .step_backward import add_to, fetch, retreat, store_pre_gradients, store_vector_gradients
 from .tiles import (
+    Tile,
     add_each,
     keep_where,
     load_each,
@@ -132,7 +134,6 @@ def resident_backward(
     saved: Saved,
     gradients: Gradients,
     mailboxes: gl.tensor,
-    GRADIENT: gl.constexpr,
     F: gl.constexpr,
     P: gl.constexpr,
 ) -> None:
@@ -154,25 +155,29 @@ def resident_backward(
     factors = gl.allocate_shared_memory(gl.float32, (P.samples,), gl.SwizzledSharedLayout(1, 1, 1, [0]))
     partial = gl.allocate_shared_memory(gl.float32, (PARTS, P.samples, P.units), partial_memory(P.units))
 
+    # Each thread sums the vectors' gradients over all its steps and tiles, into one row of `gradients.vectors`.
+    own_rows = Tile(direction, group.to(gl.int64) * P.samples, sample, unit, (sample >= 0) & (unit < F.hidden), sample)
+    totals = zeros(own_rows, F.slots + F.peepholes)
+
     message = 0
     for first in range(group * P.tiles * P.samples, batch, groups * P.tiles * P.samples):
         tiles, needed = make_tiles(direction, first, sample, unit, sequences, steps, batch, F, P)
         d_states = [load_state(d_final, tile, batch, F) for tile in tiles]
-        totals = [zeros(tile, F.slots + F.peepholes) for tile in tiles]
         product = gl.zeros((SPLITS, P.chunk, P.samples), gl.float32, mma_layout(SPLITS, P.warps))
         if P.blocks > 1:
             for k in gl.static_range(P.tiles):
                 for chunk in gl.static_range(P.chunks):
                     _send_part(product, chunk, mailboxes, mailbox + k, message, P)
 
+        barrier()  # or the compiler puts one inside the time loop, for the sake of the code before it
         for done in range(needed):
             step = needed - 1 - done
-            earlier, summed = (), ()
+            earlier = ()
             for k in gl.static_range(P.tiles):
                 place = locate(tiles[k], time_of(step, needed, tiles[k], F), sequences, batch)
                 fetched = fetch(tiles[k], place, saved, gradients, load_each, F)
                 d_state = add_to(d_states[k], 0, _collect(product, partial, mailboxes, mailbox + k, message, cell, P))
-                d_pre, d_peep, d_state = retreat(fetched, vectors, d_state, tiles[k], place, sequences, GRADIENT, F)
+                d_pre, d_peep, d_state = retreat(fetched, vectors, d_state, tiles[k], place, sequences, F)
                 recurrent = recurrent_slots(d_pre, F)
                 if sequences.reset is not None:
                     recurrent = keep_where(~place.reset, recurrent)
@@ -181,17 +186,17 @@ def resident_backward(
                 soon = locate(tiles[k], time_of(gl.maximum(step - AHEAD, 0), needed, tiles[k], F), sequences, batch)
                 fetch(tiles[k], soon, saved, gradients, prefetch_each, F)
                 earlier += (d_state,)
-                summed += (add_each(totals[k], d_pre + d_peep),)
-            d_states, totals = earlier, summed
+                totals = add_each(totals, d_pre + d_peep)
+            d_states = earlier
             message += 1
 
         for k in gl.static_range(P.tiles):
             dh = _collect(product, partial, mailboxes, mailbox + k, message, cell, P)
             store_state(d_initial, add_to(d_states[k], 0, dh), tiles[k], batch, F)
-            if gradients.vectors is not None:
-                store_vector_gradients(totals[k][: F.slots], totals[k][F.slots :], tiles[k], gradients, False, F)
             if sequences.lengths is not None and sequences.offsets is None:
                 for time in range(needed, steps):
                     padding = locate(tiles[k], time, sequences, batch)
                     store_pre_gradients(zeros(tiles[k], F.slots), tiles[k], padding, gradients, F)
         message += 1
+    if gradients.vectors is not None:
+        store_vector_gradients(totals[: F.slots], totals[F.slots :], own_rows, gradients, False, F)

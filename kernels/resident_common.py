@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from .arguments import Sequences
 from .tiles import make_tile
 
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # Triton 3.6 has only the second name
 AHEAD = gl.constexpr(3)  # steps between the prefetch of a row and its use: enough to cover a read from HBM
 
 
@@ -69,9 +70,12 @@ def add_parts(buffer: gl.shared_memory_descriptor, cell: gl.constexpr) -> gl.ten
 
 
 @gluon.jit
-def _magnitude(values: gl.tensor) -> gl.tensor:
-    """Integers that order as the absolute values do, with NaN on top."""
-    return values.to(gl.int32, bitcast=True) & 0x7FFFFFFF
+def _largest(values: gl.tuple) -> gl.tensor:
+    """The largest magnitude at each position, as integers that order like the floats, with NaN on top."""
+    largest = 0
+    for k in gl.static_range(len(values)):
+        largest = gl.maximum(largest, values[k].to(gl.int32, bitcast=True) & 0x7FFFFFFF)
+    return largest
 
 
 @gluon.jit
@@ -86,22 +90,31 @@ def round_operands(values: gl.tuple, stored: gl.constexpr) -> gl.tuple:
     """[samples, n] float32 tensors in the matmul's type, and the factor for each sample that undoes their scaling."""
     unscale = 1.0
     if stored == gl.float32:
-        largest = _magnitude(values[0])
-        for k in gl.static_range(1, len(values)):
-            largest = gl.maximum(largest, _magnitude(values[k]))
-        scale, unscale = _scales(gl.max(largest, 1))
+        scale, unscale = _scales(gl.max(_largest(values), 1))
         values = [value * scale[:, None] for value in values]
     return [value.to(operand_type(stored)) for value in values], unscale
 
 
 @gluon.jit
-def _load_weights(w_hh: gl.tensor, unit0: gl.tensor, piece: gl.tensor, F: gl.constexpr, P: gl.constexpr) -> gl.tensor:
-    """[units, chunk] of one gate. Pieces count the gates within the chunks."""
-    lanes: gl.constexpr = P.chunk // 4 if P.chunk < 128 else 32
+def _load_pieces(
+    w_hh: gl.tensor, unit0: gl.tensor, first: gl.tensor, COUNT: gl.constexpr, F: gl.constexpr, P: gl.constexpr
+) -> gl.tuple:
+    """A piece is [units, chunk] of one gate. They are numbered by chunk, then by gate."""
+    lanes: gl.constexpr = P.chunk // 4
     row, column = indices(P.units, P.chunk, gl.BlockedLayout([1, 4], [32 // lanes, lanes], [P.warps, 1], [1, 0]))
-    row, column = unit0 + row, piece // F.gates * P.chunk + column
-    at = w_hh + (piece % F.gates * F.hidden + row) * F.hidden + column
-    return gl.load(at, (row < F.hidden) & (column < F.hidden), 0.0)
+    row += unit0
+    pieces = ()
+    for k in gl.static_range(COUNT):
+        columns = (first + k) // F.gates * P.chunk + column
+        at = w_hh + ((first + k) % F.gates * F.hidden + row) * F.hidden + columns
+        pieces += (gl.load(at, (row < F.hidden) & (columns < F.hidden), 0.0),)
+    return pieces
+
+
+@gluon.jit
+def _as_left_operand(w: gl.tensor, SPLITS: gl.constexpr, P: gl.constexpr) -> gl.tensor:
+    split = w.reshape(w.shape[0], SPLITS, w.shape[1] // SPLITS).permute(1, 0, 2)
+    return gl.convert_layout(split, gl.DotOperandLayout(0, mma_layout(SPLITS, P.warps), 2))
 
 
 @gluon.jit
@@ -110,21 +123,22 @@ def hold_weights(
 ) -> gl.tuple:
     """The rows of W_hh for the block's units as left operands, one for each piece, and the factor that unscales them."""
     stored: gl.constexpr = w_hh.dtype.element_ty
+    PIECES: gl.constexpr = P.chunks * F.gates
+    # As many loads in flight as 64 registers hold. With fewer, short sequences wait on them; more would spill.
+    AT_ONCE: gl.constexpr = min(PIECES, 64 * 32 * P.warps // (P.units * P.chunk))
     scale, unscale = 1.0, 1.0
     if stored == gl.float32:
-        largest = _magnitude(_load_weights(w_hh, unit0, 0, F, P))
-        for piece in range(1, P.chunks * F.gates):
-            largest = gl.maximum(largest, _magnitude(_load_weights(w_hh, unit0, piece, F, P)))
-        scale, unscale = _scales(gl.max(gl.max(largest, 1), 0))
+        largest = 0
+        for first in range(0, PIECES, AT_ONCE):
+            pieces = _load_pieces(w_hh, unit0, first, AT_ONCE, F, P)
+            largest = gl.maximum(largest, gl.max(gl.max(_largest(pieces), 1), 0))
+        scale, unscale = _scales(largest)
     weights = ()
-    for piece in gl.static_range(P.chunks * F.gates):
-        w = _load_weights(w_hh, unit0, piece, F, P)
+    for start in gl.static_range(0, PIECES, AT_ONCE):
+        loaded = _load_pieces(w_hh, unit0, start, min(AT_ONCE, PIECES - start), F, P)
         if stored == gl.float32:
-            w = (w * scale).to(gl.float16)
-        if TRANSPOSE:
-            w = w.permute(1, 0)
-        w = w.reshape(w.shape[0], SPLITS, w.shape[1] // SPLITS).permute(1, 0, 2)
-        weights += (gl.convert_layout(w, gl.DotOperandLayout(0, mma_layout(SPLITS, P.warps), 2)),)
+            loaded = [(w * scale).to(gl.float16) for w in loaded]
+        weights += [_as_left_operand(w.permute(1, 0) if TRANSPOSE else w, SPLITS, P) for w in loaded]
     return weights, unscale
 
 

@@ -18,6 +18,7 @@ from .resident_common import (
     add_parts,
     allocate_each,
     as_right_operand,
+    barrier,
     hold_weights,
     indices,
     make_tiles,
@@ -87,7 +88,6 @@ def resident_forward(
     outputs: Outputs,
     saved: Saved,
     mailboxes: gl.tensor,
-    STEP: gl.constexpr,
     F: gl.constexpr,
     P: gl.constexpr,
 ) -> None:
@@ -115,6 +115,7 @@ def resident_forward(
             for k in gl.static_range(P.tiles):
                 _send_h(states[k][0], tiles[k], mailboxes, mailbox + k, message, P)
 
+        barrier()  # or the compiler puts one inside the time loop, for the sake of the code before it
         for step in range(needed):
             advanced = ()
             for k in gl.static_range(P.tiles):  # one tile's h travels while the block works on the other
@@ -122,7 +123,7 @@ def resident_forward(
                 x = load_each(pointers(projected, place.row, tiles[k], F.gates, F), place.active, 0, F.gates, F)
                 h = _receive_h(mailboxes, mailbox + k, message, P) if P.blocks > 1 else states[k][:1]
                 products = _multiply(h, weights, (operands, partials), stored, cell, P)
-                state, values = advance(x, products, vectors, states[k], place, sequences, STEP, F)
+                state, values = advance(x, products, vectors, states[k], place, sequences, F)
                 if P.blocks > 1:
                     _send_h(state[0], tiles[k], mailboxes, mailbox + k, message + 1, P)
                 record(values, tiles[k], place, sequences, outputs, saved, F)

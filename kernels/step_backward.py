@@ -59,7 +59,6 @@ def retreat(
     tile: Tile,
     place: Place,
     sequences: Sequences,
-    GRADIENT: tl.constexpr,
     F: tl.constexpr,
 ) -> tl.tuple:
     """Returns the gradients of the pre-activations and peepholes, and the cell's part of the earlier state's."""
@@ -70,7 +69,7 @@ def retreat(
     if len(dc) > 0:
         d_after = add_to(d_after, 1, dc[0])
     pre, before = [_widen(p, F) for p in pre], [b.to(tl.float32) for b in before]
-    d_pre, d_peep, d_before = GRADIENT(add_each(pre, bias) if len(bias) > 0 else pre, peep, before, d_after, F.exact)
+    d_pre, d_peep, d_before = F.gradient(add_each(pre, bias) if len(bias) > 0 else pre, peep, before, d_after, F.exact)
     d_before = select_each(tile.inside, d_before, d_before)  # gives a constant the tile's shape
     if sequences.lengths is not None:
         d_pre, d_peep = keep_where(place.active, d_pre), keep_where(place.active, d_peep)

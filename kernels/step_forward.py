@@ -15,7 +15,6 @@ def advance(
     state: tl.tuple,
     place: Place,
     sequences: Sequences,
-    STEP: tl.constexpr,
     F: tl.constexpr,
 ) -> tl.tuple:
     """Returns the new state, and what `record` stores."""
@@ -23,7 +22,7 @@ def advance(
     if sequences.reset is not None and F.stage == 0:
         from_state, state = keep_where(~place.reset, from_state), keep_where(~place.reset, state)
     pre = to_slots(from_input, from_state, F)
-    after, gates = STEP(add_each(pre, bias) if len(bias) > 0 else pre, peep, state, F.exact)
+    after, gates = F.step(add_each(pre, bias) if len(bias) > 0 else pre, peep, state, F.exact)
     if sequences.lengths is not None:
         after = select_each(place.active, after, state)
     return after, (pre, state, after, gates)

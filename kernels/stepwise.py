@@ -76,7 +76,6 @@ def stepwise_forward(
     outputs: Outputs,
     saved: Saved,
     FEATURES: tl.constexpr,
-    STEP: tl.constexpr,
     F: tl.constexpr,
     P: tl.constexpr,
 ) -> None:
@@ -94,7 +93,7 @@ def stepwise_forward(
     if before[0] is not None:
         h = before[0] + (tile.first + tile.direction.to(tl.int64) * batch) * F.hidden
         from_state = _gate_products(h, of_direction(parameters.w_hh, tile.direction), F.hidden, tile, valid, F, P)
-    state, values = advance(from_input, from_state, vectors, state, place, sequences, STEP, F)
+    state, values = advance(from_input, from_state, vectors, state, place, sequences, F)
     store_state(after, state, tile, batch, F)
     record(values, tile, place, sequences, outputs, saved, F)
 
@@ -141,7 +140,6 @@ def stepwise_backward(
     d_before: tl.tuple,
     saved: Saved,
     gradients: Gradients,
-    GRADIENT: tl.constexpr,
     F: tl.constexpr,
     NEXT: tl.constexpr,
     P: tl.constexpr,
@@ -160,7 +158,7 @@ def stepwise_backward(
         place = locate(tile, time_of(step, steps, tile, F), sequences, batch)
         fetched = fetch(tile, place, saved, gradients, load_each, F)
         vectors = load_vectors(parameters, tile.direction, tile.unit, F)
-        d_pre, d_peep, d_state = retreat(fetched, vectors, d_state, tile, place, sequences, GRADIENT, F)
+        d_pre, d_peep, d_state = retreat(fetched, vectors, d_state, tile, place, sequences, F)
         store_pre_gradients(d_pre, tile, place, gradients, F)
         if gradients.vectors is not None:
             store_vector_gradients(d_pre, d_peep, tile, gradients, True, F)

@@ -119,8 +119,7 @@ def zeros(tile: Tile, COUNT: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _state_pointers(buffer: tl.tensor, tile: Tile, batch: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    first = tile.first + tile.direction.to(tl.int64) * batch
-    return buffer + first * F.hidden + (tile.sample * F.hidden + tile.unit)
+    return buffer + ((tile.first + tile.direction.to(tl.int64) * batch + tile.sample) * F.hidden + tile.unit)
 
 
 @triton.jit

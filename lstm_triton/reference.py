@@ -1,6 +1,7 @@
 """The equations in plain PyTorch: slow, readable, and differentiable in every way that PyTorch offers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,7 +75,7 @@ def initial_state(call: Call) -> State:
     h = call.x.new_zeros(*lead, w.w_hh.shape[1]) if call.h0 is None else call.h0
     if not call.cell.startswith("lstm"):
         return (h,)
-    return h, call.x.new_zeros(*lead, w.w_hh.shape[0] // 4) if call.c0 is None else call.c0
+    return h, call.x.new_zeros(*lead, call.hidden) if call.c0 is None else call.c0
 
 
 def _direction(call: Call, direction: int, state: State) -> Results:
@@ -107,6 +108,9 @@ def _packed(call: Call, lengths: Tensor, offsets: Tensor) -> Results:
 
 def layer(call: Call) -> Results:
     """One layer, in one or both directions. Padding in x must be finite."""
+    if call.x.element_size() < 4:  # like the kernels, carry the state in float32
+        results: Iterable[Any] = layer(call.map(Tensor.float))
+        return Results._make(None if each is None else each.to(call.x.dtype) for each in results)
     lengths, offsets, _ = call.sequences
     if lengths is not None and offsets is not None:
         return _packed(call, lengths, offsets)

@@ -1,0 +1,81 @@
+"""The one decision about where a call runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch.autograd import forward_ad
+
+from .kernels import device as kernel_device
+
+Backend = Literal["auto", "triton", "reference"]
+KERNELS, ATEN, REFERENCE, ONNX = "kernels", "aten", "reference", "onnx"
+
+# For the whole process: a ContextVar breaks torch.compile's graph, and a thread-local would not reach the autograd
+# thread, where checkpointed layers run again.
+_backend: str = "auto"
+
+
+@contextmanager
+def use_backend(backend: Backend) -> Iterator[None]:
+    """Choose how layers run, in every thread, until the block ends.
+
+    "auto": the kernels on a supported GPU, and PyTorch elsewhere. "triton": the kernels, or an error that says why
+    not. "reference": the equations in plain PyTorch.
+    """
+    global _backend
+    if backend not in get_args(Backend):
+        raise ValueError(f"backend must be one of {get_args(Backend)}, got {backend!r}")
+    previous, _backend = _backend, backend
+    try:
+        yield
+    finally:
+        _backend = previous
+
+
+def transforms_active() -> bool:
+    """Whether `torch.func` or forward-mode AD is at work. Neither can see into a kernel."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+class Route(NamedTuple):
+    path: str
+    reason: str  # why the path is not the kernels
+    exact: bool = True  # float32 without TF32
+    opaque: bool = False  # each layer is a single node of the graph, where the path would otherwise be inlined
+
+
+def _decide(backend: str, device: torch.device, dtype: torch.dtype, stock: bool, is_cell: bool, compiling: bool) -> Route:
+    if transforms_active():
+        return Route(REFERENCE, "torch.func and forward-mode AD need plain PyTorch")
+    exporting = torch.compiler.is_exporting()
+    if exporting and not is_cell and torch.onnx.is_in_onnx_export():
+        return Route(ONNX, "ONNX has recurrent operators of its own")
+    if torch.jit.is_tracing() or (exporting and (stock or is_cell)):
+        return Route(ATEN if stock else REFERENCE, "a saved graph should need nothing but PyTorch")
+    opaque = compiling and not is_cell  # a compiler would unroll the time loop
+    if backend == "reference":
+        return Route(REFERENCE, "use_backend asked for it", opaque=opaque)
+    if backend == "auto" and device.type != "cuda":
+        obstacle: str | None = f"the tensors are on {device.type}"
+    else:
+        obstacle = kernel_device.obstacle(device, dtype)
+    if obstacle is None:
+        setting = torch.backends.cuda.matmul if is_cell else torch.backends.cudnn.rnn  # as torch.nn's modules do
+        return Route(KERNELS, "", dtype == torch.float32 and setting.fp32_precision != "tf32", True)
+    if backend == "triton":
+        raise RuntimeError(f"lstm_triton cannot use its kernels: {obstacle}")
+    if stock:
+        return Route(ATEN, obstacle, opaque=opaque)
+    return Route(REFERENCE, f"{obstacle}, and PyTorch has no operator for this call", opaque=opaque)
+
+
+# What torch.compiler.assume_constant_result does, without the second that importing Dynamo takes. It also keeps
+# Dynamo from answering `is_exporting` itself, which torch 2.11 gets wrong.
+_decide._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def route(device: torch.device, dtype: torch.dtype, stock: bool, is_cell: bool) -> Route:
+    """`stock` says that PyTorch's own operator can express the call."""
+    return _decide(_backend, device, dtype, stock, is_cell, torch.compiler.is_compiling())

@@ -1,0 +1,97 @@
+"""`torch.nn`'s recurrent layers, with the forward pass replaced. Constructors and parameters are inherited."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from . import functional, stack
+from .kernels.call import Weights
+
+
+class FusedLayer(nn.RNNBase):
+    """What `LSTM`, `GRU` and `RNN` share."""
+
+    def _cell(self) -> str:
+        raise NotImplementedError
+
+    def _own_option(self) -> str:
+        """The option in use that `torch.nn` lacks, if any."""
+        return {"lstm_peephole": "peephole=True", "gru_reset_before": "reset_after=False"}.get(self._cell(), "")
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, (super().extra_repr(), self._own_option())))
+
+    def _unpack(self) -> tuple[stack.Options, list[Weights]]:
+        options = stack.Options(self._cell(), 2 if self.bidirectional else 1, self.batch_first, self.dropout, self.training)
+        # By name on every call: `_flat_weights` goes stale under parametrizations, pruning and weight drop.
+        weights = [[getattr(self, name) for name in names] for names in self._all_weights]
+        return options, functional.name_weights(options.cell, weights, options.directions)
+
+    def forward(
+        self,
+        input: Tensor | PackedSequence,
+        hx: Any = None,
+        *,
+        lengths: Tensor | None = None,
+        reset: Tensor | None = None,
+        trace: bool = False,
+    ) -> Any:
+        """As in `torch.nn`, and:
+
+        lengths: integers, [batch]. Each sequence ends there, as if it had been packed.
+        reset: bools, shaped like the input less its features. Zeroes every layer's state before that step.
+        trace: also return a dict of every step's gates and states.
+        """
+        options, weights = self._unpack()
+        return stack.run(options, input, hx, weights, lengths, reset, trace)
+
+
+class LSTM(FusedLayer, nn.LSTM):
+    """`torch.nn.LSTM` on fused kernels.
+
+    With `peephole=True`, each layer and direction also has `weight_ch_l{k}`, [3 * hidden_size]:
+    the diagonal weights from the old cell state to i and f, and from the new one to o.
+    """
+
+    peephole = False
+
+    def __init__(self, *args: Any, peephole: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not peephole:
+            return
+        self.peephole, bound = True, 1 / math.sqrt(self.hidden_size)
+        for names in self._all_weights:
+            names.append(names[0].replace("weight_ih", "weight_ch"))
+            weight = getattr(self, names[0]).new_empty(3 * self.hidden_size).uniform_(-bound, bound)
+            self.register_parameter(names[-1], nn.Parameter(weight))
+
+    def _cell(self) -> str:
+        return functional.lstm_name(self.peephole)
+
+
+class GRU(FusedLayer, nn.GRU):
+    """`torch.nn.GRU` on fused kernels.
+
+    `reset_after=False` is the textbook form, n = tanh(W_in x + b_in + W_hn (r * h) + b_hn).
+    The two forms' weights have the same names and shapes, and are not interchangeable.
+    """
+
+    reset_after = True
+
+    def __init__(self, *args: Any, reset_after: bool = True, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not reset_after:
+            self.reset_after = False
+
+    def _cell(self) -> str:
+        return functional.gru_name(self.reset_after)
+
+
+class RNN(FusedLayer, nn.RNN):
+    """`torch.nn.RNN` on fused kernels."""
+
+    def _cell(self) -> str:
+        return self.mode.lower()

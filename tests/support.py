@@ -1,0 +1,73 @@
+"""Layers, inputs and comparisons that many tests share."""
+
+from functools import partial
+
+import torch
+from torch.nn.utils.rnn import pack_padded_sequence
+
+import lstm_triton
+from lstm_triton.measure.accuracy import TOLERANCES, errors, evaluate, evaluate_in_float64, rnn_tf32
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+DTYPES = {"float32": torch.float32, "tf32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+LAYERS = {
+    "lstm": lstm_triton.LSTM,
+    "peephole": partial(lstm_triton.LSTM, peephole=True),
+    "projected": partial(lstm_triton.LSTM, proj_size=7),
+    "gru": lstm_triton.GRU,
+    "textbook_gru": partial(lstm_triton.GRU, reset_after=False),
+    "tanh": lstm_triton.RNN,
+    "relu": partial(lstm_triton.RNN, nonlinearity="relu"),
+}
+STOCK = {
+    "lstm": torch.nn.LSTM,
+    "projected": partial(torch.nn.LSTM, proj_size=7),
+    "gru": torch.nn.GRU,
+    "tanh": torch.nn.RNN,
+    "relu": partial(torch.nn.RNN, nonlinearity="relu"),
+}
+
+
+def sized(simulated, on_gpu):
+    return on_gpu if ON_GPU else simulated
+
+
+def make(kind, hidden, precision="tf32", features=5, device=DEVICE, **options):
+    return LAYERS[kind](features, hidden, device=device, dtype=DTYPES[precision], **options)
+
+
+def randn(module, *shape):
+    weight = next(module.parameters())
+    return torch.randn(shape, device=weight.device, dtype=weight.dtype)
+
+
+def sequence(module, steps, batch):
+    return randn(module, *((batch, steps) if module.batch_first else (steps, batch)), module.input_size)
+
+
+def state(module, *batch):
+    lead = (module.num_layers * (1 + module.bidirectional), *batch)
+    h = randn(module, *lead, module.proj_size or module.hidden_size)
+    return (h, randn(module, *lead, module.hidden_size)) if module.mode == "LSTM" else h
+
+
+def pack(module, x, lengths, enforce_sorted=False):
+    return pack_padded_sequence(x, lengths.cpu(), module.batch_first, enforce_sorted)
+
+
+def assert_within(got, want, limit):
+    too_large = {name: f"{error:.1e}" for name, error in errors(got, want).items() if not error <= limit}
+    assert not too_large
+
+
+def check(module, precision, *args, **kwargs):
+    """Every result and gradient against the float64 reference. Returns them."""
+    with rnn_tf32(precision == "tf32"):
+        got = evaluate(module, *args, **kwargs)
+    assert_within(got, evaluate_in_float64(module, *args, **kwargs), TOLERANCES[precision])
+    return got
+
+
+def assert_identical(got, want):
+    assert [name for name in want if not torch.equal(got[name], want[name])] == []

@@ -1,0 +1,115 @@
+"""Routing, explanations and global state."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import ON_GPU, make, sequence
+
+import lstm_triton
+from lstm_triton import explain, use_backend
+from lstm_triton.measure.accuracy import evaluate, rnn_tf32
+
+
+def run_python(code):
+    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_explain_on_the_kernels(launches):
+    module = make("lstm", 256)
+    x = sequence(module, 50, 32)
+    assert explain(module, x).path == "resident" and "blocks=8" in str(explain(module, x))
+    with rnn_tf32(False):
+        assert explain(module, x).path == "stepwise" and "TF32 is off" in str(explain(module, x))
+    assert "does not fit" in explain(make("lstm", 1025), x).reason
+    assert explain(lstm_triton.GRUCell(5, 9, device=x.device), x[0]).path == "stepwise"
+    assert not launches
+
+
+def test_explain_on_the_cpu():
+    module = make("lstm", 9, device="cpu")
+    x = sequence(module, 3, 2)
+    assert str(explain(module, x)) == "aten (float32): the tensors are on cpu"
+    assert explain(module, x, lengths=torch.tensor([1, 2])).path == "reference"
+    with use_backend("reference"):
+        assert explain(module, x).path == "reference"
+    with pytest.raises(TypeError, match="lstm_triton's layers"):
+        explain(torch.nn.LSTM(5, 9), x)
+
+
+def test_triton_never_falls_back(kernels):
+    module = make("lstm", 9).double()
+    with pytest.raises(RuntimeError, match="float64"):
+        module(sequence(module, 3, 2))
+    with pytest.raises(RuntimeError, match="tensors are on meta"):
+        make("lstm", 9, device="meta")(torch.empty(3, 2, 5, device="meta"))
+
+
+@pytest.mark.skipif(ON_GPU, reason="needs the simulator")
+def test_an_old_gpu_is_named(kernels, simulator):
+    import ptxsim
+    import triton
+
+    ptxsim.install(arch=75)
+    try:
+        with pytest.raises(RuntimeError, match="sm_75"):
+            make("lstm", 9)(torch.zeros(3, 2, 5))
+    finally:
+        triton.runtime.driver.set_active(simulator)
+
+
+def test_use_backend_restores_and_validates():
+    module = make("lstm", 9, device="cpu")
+    with pytest.raises(ZeroDivisionError), use_backend("reference"):
+        raise ZeroDivisionError
+    assert explain(module, sequence(module, 3, 2)).path == "aten"
+    with pytest.raises(ValueError, match="cudnn"), use_backend("cudnn"):
+        pass
+
+
+def test_backward_keeps_the_backend_of_forward(launches):
+    module = make("lstm", 20)
+    y = module(sequence(module, 3, 2))[0]
+    with use_backend("reference"), rnn_tf32(False):
+        y.sum().backward()
+    assert launches == ["resident_forward", "resident_backward"]
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_the_large_matmuls_follow_the_rnn_setting_and_restore_the_users(tf32, kernels, monkeypatch):
+    matmul, seen, mm = torch.backends.cuda.matmul, set(), torch.mm
+    monkeypatch.setattr(torch, "mm", lambda *args, **out: seen.add(matmul.fp32_precision == "tf32") or mm(*args, **out))
+    module, before = make("projected", 20), matmul.fp32_precision
+    with rnn_tf32(tf32):
+        evaluate(module, sequence(module, 3, 2))
+    assert seen == {tf32} and matmul.fp32_precision == before and not matmul.allow_tf32
+
+
+def test_importing_is_light():
+    code = """
+import sys, torch
+before = set(sys.modules)
+import lstm_triton
+print([name for name in set(sys.modules) - before if name.startswith(("triton", "torch._dynamo"))], torch.cuda.is_initialized())
+"""
+    assert run_python(code) == "[] False\n"
+
+
+def test_without_triton():
+    code = """
+import sys
+sys.modules["triton"] = None
+import torch, lstm_triton
+lstm, x = lstm_triton.LSTM(5, 9, peephole=True), torch.randn(3, 2, 5)
+lstm(x)[0].sum().backward()
+with lstm_triton.use_backend("triton"):
+    try:
+        lstm(x)
+    except RuntimeError as error:
+        print(error)
+"""
+    assert "Triton is not installed" in run_python(code)

@@ -1,0 +1,101 @@
+"""Bad input is refused before any launch, with torch.nn's exception types."""
+
+import pytest
+import torch
+from support import DEVICE
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence, pack_sequence
+
+import lstm_triton
+
+
+def t(*shape, **options):
+    return torch.zeros(shape, **{"device": DEVICE} | options)
+
+
+LAYER_CASES = {
+    "rank 1": lambda: (t(5), None),
+    "rank 4": lambda: (t(3, 2, 1, 5), None),
+    "features": lambda: (t(3, 2, 6), None),
+    "no steps": lambda: (t(0, 2, 5), None),
+    "input dtype": lambda: (t(3, 2, 5, dtype=torch.float64), None),
+    "integer input": lambda: (t(3, 2, 5, dtype=torch.int64), None),
+    "state batch": lambda: (t(3, 2, 5), t(1, 3, 9)),
+    "state width": lambda: (t(3, 2, 5), t(1, 2, 8)),
+    "state layers": lambda: (t(3, 2, 5), t(2, 2, 9)),
+    "unbatched state": lambda: (t(3, 2, 5), t(1, 9)),
+    "batched state": lambda: (t(3, 5), t(1, 1, 9)),
+    "state dtype": lambda: (t(3, 2, 5), t(1, 2, 9, dtype=torch.float64)),
+    "state device": lambda: (t(3, 2, 5), t(1, 2, 9, device="meta")),
+    "input device": lambda: (t(3, 2, 5, device="meta"), None),
+}
+CELL_CASES = {
+    "rank 3": lambda: (t(3, 2, 5), None),
+    "features": lambda: (t(2, 6), None),
+    "input dtype": lambda: (t(2, 5, dtype=torch.float64), None),
+    "state rank": lambda: (t(2, 5), t(1, 2, 9)),
+    "state batch": lambda: (t(2, 5), t(3, 9)),
+    "state width": lambda: (t(2, 5), t(2, 8)),
+}
+
+
+@pytest.mark.parametrize(
+    "name, case",
+    [(name, case) for name in ("LSTM", "GRU", "RNN") for case in LAYER_CASES]
+    + [(name, case) for name in ("LSTMCell", "GRUCell", "RNNCell") for case in CELL_CASES],
+)
+def test_the_same_exception_as_torch(name, case, launches):
+    x, h = (CELL_CASES if "Cell" in name else LAYER_CASES)[case]()
+    hx = (h, h) if h is not None and "LSTM" in name else h
+    with pytest.raises(Exception) as theirs:
+        getattr(nn, name)(5, 9, device=DEVICE)(x, hx)
+    with pytest.raises(theirs.type):
+        getattr(lstm_triton, name)(5, 9, device=DEVICE)(x, hx)
+    assert not launches
+
+
+@pytest.mark.parametrize(
+    "extras, error, message",
+    [
+        ({"lengths": [3, 3]}, TypeError, "integer tensor, got list"),
+        ({"lengths": torch.ones(2)}, TypeError, "integer tensor, got torch.float32"),
+        ({"lengths": torch.ones(2, dtype=torch.bool)}, TypeError, "integer tensor"),
+        ({"lengths": torch.ones(3, dtype=torch.int64)}, ValueError, r"shape \[2\]"),
+        ({"lengths": torch.tensor(1)}, ValueError, r"shape \[2\]"),
+        ({"reset": torch.ones(3, 2)}, TypeError, "bool tensor"),
+        ({"reset": torch.ones(2, 3, dtype=torch.bool)}, ValueError, r"shape \[3, 2\]"),
+    ],
+)
+def test_bad_lengths_and_reset(extras, error, message, launches):
+    with pytest.raises(error, match=message):
+        lstm_triton.LSTM(5, 9, device=DEVICE)(t(3, 2, 5), **extras)
+    assert not launches
+
+
+def test_reset_has_no_reverse():
+    with pytest.raises(ValueError, match="bidirectional"):
+        lstm_triton.GRU(5, 9, bidirectional=True, device=DEVICE)(t(3, 2, 5), reset=t(3, 2, dtype=torch.bool))
+
+
+def test_bad_packed_input(launches):
+    lstm = lstm_triton.LSTM(5, 9, device=DEVICE)
+    with pytest.raises(RuntimeError, match="Expected 5, got 6"):
+        lstm(pack_sequence([t(3, 6)]))
+    with pytest.raises(RuntimeError, match="hidden"):
+        lstm(pack_sequence([t(3, 5)]), (t(1, 2, 9), t(1, 2, 9)))
+    with pytest.raises(ValueError, match="PackedSequence"):
+        lstm(pack_sequence([t(3, 5)]), lengths=torch.tensor([3]))
+    for sizes in ([2, 2], [1, 2], [4, -1]):
+        with pytest.raises(RuntimeError, match="batch_sizes"):
+            lstm(PackedSequence(t(3, 5), torch.tensor(sizes)))
+    assert not launches
+
+
+def test_bad_weights(launches):
+    lstm = lstm_triton.LSTM(5, 9, num_layers=2, device=DEVICE)
+    with pytest.raises(ValueError, match="a list of tensors for each layer"):
+        lstm_triton.functional.lstm(t(3, 2, 5), list(lstm.parameters()))
+    lstm.weight_hh_l1.data = t(36, 8)
+    with pytest.raises(RuntimeError, match=r"weight_hh size \(36, 9\)"):
+        lstm(t(3, 2, 5))
+    assert not launches

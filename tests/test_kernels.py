@@ -1,0 +1,211 @@
+"""Both kernel families, in every plan, against float64."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import DEVICE, DTYPES, LAYERS, assert_identical, assert_within, check, make, pack, randn, sequence, sized, state
+
+import lstm_triton
+from lstm_triton.kernels import gemms
+from lstm_triton.measure.accuracy import TOLERANCES, evaluate, evaluate_in_float64, rnn_tf32
+
+pytestmark = pytest.mark.usefixtures("kernels")
+STEPS = sized(5, 40)
+
+
+@pytest.mark.parametrize("precision", DTYPES)
+@pytest.mark.parametrize("kind", LAYERS)
+def test_every_cell_in_every_precision(kind, precision):
+    # One rounding that flips ReLU's sign changes a gradient by its whole size, so ReLU stays small everywhere.
+    steps, batch = (3, 2) if kind == "relu" else (STEPS, sized(3, 37))
+    module = make(kind, 20, precision, bidirectional=True)
+    check(module, precision, sequence(module, steps, batch), state(module, batch))
+
+
+def test_against_torch_nn_itself():
+    module = make("lstm", 20, num_layers=2, bidirectional=True, batch_first=True)
+    stock = torch.nn.LSTM(5, 20, num_layers=2, bidirectional=True, batch_first=True).to(DEVICE)
+    stock.load_state_dict(module.state_dict())
+    x, hx = sequence(module, STEPS, 3), state(module, 3)
+    assert_within(evaluate(module, x, hx), evaluate_in_float64(stock, x, hx), TOLERANCES["tf32"])
+
+
+@pytest.mark.parametrize(
+    "kind, precision, hidden, batch, sms, expected",
+    [
+        ("lstm", "tf32", 1, 3, 132, (1, 32, 2, 1)),
+        ("lstm", "tf32", 40, 13, 4, (1, 64, 4, 1)),
+        ("lstm", "tf32", 128, 3, 132, (1, 128, 2, 1)),
+        ("lstm", "bfloat16", 128, 7, 4, (1, 128, 4, 1)),
+        ("lstm", "tf32", 101, 21, 2, (1, 128, 8, 1)),
+        ("lstm", "tf32", 129, 9, 132, (5, 32, 8, 1)),
+        ("lstm", "float16", 192, 11, 12, (3, 64, 8, 1)),
+        ("lstm", "tf32", 250, 37, 8, (4, 64, 8, 2)),
+        ("lstm", "tf32", 650, 2, 82, (41, 16, 8, 1)),
+        ("peephole", "tf32", 130, 9, 10, (5, 32, 8, 2)),
+        ("gru", "tf32", 384, 9, 12, (6, 64, 8, 2)),
+        ("tanh", "bfloat16", 300, 3, 132, (10, 32, 8, 1)),
+    ],
+)
+def test_resident_plans(kind, precision, hidden, batch, sms, expected, few_sms, launches):
+    few_sms(sms)
+    module = make(kind, hidden, precision, bidirectional=True)
+    x = sequence(module, sized(4, 40), batch)
+    tiling = lstm_triton.explain(module, x).plan.tiling
+    assert (tiling.blocks, tiling.units, tiling.samples, tiling.tiles) == expected
+    check(module, precision, x, state(module, batch))
+    assert launches == ["resident_forward", "resident_backward"]
+
+
+def test_the_widest_resident_layer(launches):
+    module = make("lstm", 1024, "float16")
+    check(module, "float16", sequence(module, sized(2, 50), sized(2, 70)))
+    assert launches == ["resident_forward", "resident_backward"]
+
+
+def test_directions_that_do_not_fit_together_take_a_launch_each(few_sms, launches):
+    few_sms(5)
+    module = make("lstm", 129, bidirectional=True)
+    check(module, "tf32", sequence(module, STEPS, 3), state(module, 3))
+    assert launches == ["resident_forward"] * 2 + ["resident_backward"] * 2
+
+
+@pytest.mark.parametrize("precision, hidden, batch", [("tf32", 200, 3), ("float16", 136, 70), ("float32", 70, 70)])
+def test_stepwise_where_the_device_is_too_small(precision, hidden, batch, few_sms, launches):
+    few_sms(2)
+    module = make("lstm", hidden, precision)
+    check(module, precision, sequence(module, 3, batch), state(module, batch))
+    assert launches == ["stepwise_forward"] * 3 + ["stepwise_backward"] * 4
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru", "textbook_gru"])
+def test_one_step(kind, launches):
+    module = make(kind, 20, bidirectional=True)
+    check(module, "tf32", sequence(module, 1, 3), state(module, 3))
+    assert launches.count("stepwise_forward") == (2 if kind == "textbook_gru" else 1)
+
+
+@pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16"])
+@pytest.mark.parametrize("name", ["LSTMCell", "GRUCell", "RNNCell"])
+def test_cell_modules(name, precision, launches):
+    cell = getattr(lstm_triton, name)(70, 20, device=DEVICE, dtype=DTYPES[precision])
+    stock = getattr(torch.nn, name)(70, 20, device=DEVICE)
+    stock.load_state_dict(cell.state_dict())
+    for batch in [(19,), ()]:
+        x, h = randn(cell, *batch, 70), randn(cell, *batch, 20)
+        hx = (h, torch.randn_like(h)) if name == "LSTMCell" else h
+        with gemms.precision(torch.float32, exact=precision != "tf32"):  # cells follow the matmul setting
+            got = evaluate(cell, x, hx)
+        assert_within(got, evaluate_in_float64(stock, x, hx), TOLERANCES[precision])
+    assert launches.count("stepwise_forward") == 2
+
+
+def test_cell_without_state_or_bias():
+    cell = lstm_triton.LSTMCell(5, 20, bias=False, device=DEVICE)
+    check(cell, "float32", randn(cell, 3, 5))
+    relu = lstm_triton.RNNCell(5, 20, nonlinearity="relu", device=DEVICE)
+    check(relu, "float32", randn(relu, 3, 5), randn(relu, 3, 20))
+
+
+@settings(max_examples=sized(25, 150))
+@given(data=st.data())
+def test_random_shapes_and_options(data):
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    torch.manual_seed(data.draw(st.integers(0, 999)))
+    kind, precision = pick("lstm", "gru", "tanh", "peephole", "projected", "textbook_gru"), pick("tf32", *DTYPES)
+    options = {name: pick(False, True) for name in ("bias", "batch_first", "bidirectional")}
+    module = make(kind, pick(20, 33, 131), precision, pick(1, 5, 16), num_layers=pick(1, 2), **options)
+    steps, batch = data.draw(st.integers(1, STEPS)), data.draw(st.integers(1, sized(10, 300)))
+    x, extras, form = sequence(module, steps, batch), {"trace": pick(False, True)}, pick("full", "lengths", "packed")
+    if form != "packed" and not module.bidirectional and pick(False, True):
+        extras["reset"] = torch.rand(x.shape[:2]) < 0.3
+    if form == "lengths":
+        extras["lengths"] = torch.randint(0, steps + 1, (batch,))
+    elif form == "packed":
+        x = pack(module, x, torch.randint(1, steps + 1, (batch,)))
+    check(module, precision, x, pick(None, 1) and state(module, batch), **extras)
+
+
+def test_any_strides_and_alignment():
+    module = make("lstm", 20, bidirectional=True)
+    for p in module.parameters():
+        storage = torch.empty(p.numel() + 1, device=DEVICE)[1:]
+        p.data = storage.view(p.shape[::-1]).t().copy_(p) if p is module.weight_hh_l0 else storage.view_as(p).copy_(p)
+    x = randn(module, 10, 3, STEPS).permute(2, 1, 0)[..., ::2]
+    hx = (randn(module, 2, 1, 20).expand(2, 3, 20), randn(module, 121)[1:].view(2, 3, 20))
+    check(module, "tf32", x, hx)
+    module(x)[0].sum().backward()  # the upstream gradient has strides of zero
+    got = module.weight_hh_l0.grad.clone()
+    (want,) = torch.autograd.grad(y := module(x)[0], module.weight_hh_l0, torch.ones_like(y))
+    assert torch.equal(got, want)
+
+
+@pytest.mark.parametrize("kind", ["lstm", "projected", "textbook_gru"])
+def test_empty_batch(kind, launches):
+    module = make(kind, 20, num_layers=2, bidirectional=True)
+    got = check(module, "tf32", sequence(module, 3, 0), state(module, 0))
+    assert not got["gradient of weight_hh_l0"].any() and not got["gradient of bias_hh_l0"].any() and not launches
+
+
+def test_more_steps_than_a_grid_dimension_holds():
+    module, steps = make("tanh", 2, features=1), 65_600
+    x = sequence(module, steps, 1)
+    with torch.no_grad():
+        y = module(x)[0]
+    stock = torch.nn.RNN(1, 2).double()
+    stock.load_state_dict(module.state_dict())
+    with torch.no_grad():
+        assert_within({"y": y[-100:].cpu()}, {"y": stock(x.double().cpu())[0][-100:]}, TOLERANCES["tf32"])
+
+
+@pytest.mark.parametrize("precision, hidden", [("tf32", 20), ("tf32", 129), ("float32", 20)])
+def test_results_repeat_bit_for_bit(precision, hidden):
+    module = make("lstm", hidden, precision, bidirectional=True)
+    x, hx = sequence(module, STEPS, 9), state(module, 9)
+    with rnn_tf32(precision == "tf32"):
+        first = evaluate(module, x, hx)
+        assert_identical(evaluate(module, x, hx), first)
+        with torch.no_grad():
+            assert torch.equal(module(x, hx)[0], first["result[0]"])
+
+
+def test_new_steps_and_batches_compile_nothing(monkeypatch):
+    import triton
+
+    module, compiled = make("gru", 21), []
+    evaluate(module, sequence(module, 2, 1))
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"]))
+    for steps, batch in [(16, 1), (3, 16), (17, 5)]:
+        evaluate(module, sequence(module, steps, batch))
+    assert not compiled
+    evaluate(module, sequence(module, 2, 1), state(module, 1))
+    assert compiled, "the hook must see a real compilation"
+
+
+def test_nothing_is_saved_without_gradients(monkeypatch):
+    from lstm_triton.kernels import layer
+
+    seen, allocate = [], layer.allocate_results
+    monkeypatch.setattr(layer, "allocate_results", lambda *args: seen.append(allocate(*args)) or seen[-1])
+    module = make("lstm", 20)
+    with torch.no_grad():
+        module(sequence(module, 3, 2))
+    module.requires_grad_(False)(sequence(module, 3, 2))
+    assert [each[-3:] for each in seen] == [(None, None, None)] * 2
+
+
+def test_only_some_gradients_are_needed():
+    module = make("lstm", 20).eval()
+    x, (h, c) = sequence(module, STEPS, 3), state(module, 3)
+
+    def gradient(c):
+        return {"c0": torch.autograd.grad(module(x.to(c), (h.to(c), c.requires_grad_()))[1][1].sum(), c)[0]}
+
+    module.requires_grad_(False)
+    got = gradient(c)
+    module.double()
+    with lstm_triton.use_backend("reference"):
+        assert_within(got, gradient(c.detach().double()), TOLERANCES["tf32"])
