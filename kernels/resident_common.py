@@ -72,9 +72,10 @@ def add_parts(buffer: gl.shared_memory_descriptor, cell: gl.constexpr) -> gl.ten
 @gluon.jit
 def _largest(values: gl.tuple) -> gl.tensor:
     """The largest magnitude at each position, as integers that order like the floats, with NaN on top."""
-    largest = 0
-    for k in gl.static_range(len(values)):
-        largest = gl.maximum(largest, values[k].to(gl.int32, bitcast=True) & 0x7FFFFFFF)
+    magnitudes = [value.to(gl.int32, bitcast=True) & 0x7FFFFFFF for value in values]
+    largest = magnitudes[0]
+    for k in gl.static_range(1, len(values)):
+        largest = gl.maximum(largest, magnitudes[k])
     return largest
 
 
@@ -128,7 +129,7 @@ def hold_weights(
     AT_ONCE: gl.constexpr = min(PIECES, 64 * 32 * P.warps // (P.units * P.chunk))
     scale, unscale = 1.0, 1.0
     if stored == gl.float32:
-        largest = 0
+        largest = 1
         for first in range(0, PIECES, AT_ONCE):
             pieces = _load_pieces(w_hh, unit0, first, AT_ONCE, F, P)
             largest = gl.maximum(largest, gl.max(gl.max(_largest(pieces), 1), 0))

@@ -1,11 +1,18 @@
 """`torch.nn`'s cells, with both matmuls and the update in one launch."""
 
+from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from . import functional, stack
 from .kernels.call import Weights
+
+
+def _stock(forward: Any) -> Any:
+    """A copy of torch.nn's method for TorchScript to compile. It goes by a function's name, so that must differ."""
+    return FunctionType(forward.__code__, forward.__globals__, "_stock_forward", forward.__defaults__)
 
 
 class FusedCell(nn.RNNCellBase):
@@ -17,12 +24,17 @@ class FusedCell(nn.RNNCellBase):
     def _weights(self) -> Weights:
         return Weights(self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
 
-    def forward(self, input: Tensor, hx: Any = None) -> Any:
+    def _run(self, input: Tensor, hx: Any) -> Any:
         return stack.run_cell(self._cell(), input, hx, self._weights())
 
 
 class LSTMCell(FusedCell, nn.LSTMCell):
     """`torch.nn.LSTMCell` on a fused kernel."""
+
+    _stock_forward = _stock(nn.LSTMCell.forward)
+
+    def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        return self._stock_forward(input, hx) if torch.jit.is_scripting() else self._run(input, hx)
 
     def _cell(self) -> str:
         return "lstm"
@@ -31,12 +43,22 @@ class LSTMCell(FusedCell, nn.LSTMCell):
 class GRUCell(FusedCell, nn.GRUCell):
     """`torch.nn.GRUCell` on a fused kernel."""
 
+    _stock_forward = _stock(nn.GRUCell.forward)
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        return self._stock_forward(input, hx) if torch.jit.is_scripting() else self._run(input, hx)
+
     def _cell(self) -> str:
         return "gru"
 
 
 class RNNCell(FusedCell, nn.RNNCell):
     """`torch.nn.RNNCell` on a fused kernel."""
+
+    _stock_forward = _stock(nn.RNNCell.forward)
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        return self._stock_forward(input, hx) if torch.jit.is_scripting() else self._run(input, hx)
 
     def _cell(self) -> str:
         return functional.rnn_name(self.nonlinearity)

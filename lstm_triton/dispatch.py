@@ -1,8 +1,8 @@
 """The one decision about where a call runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import torch
 from torch.autograd import forward_ad
@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from .kernels import device as kernel_device
 
 Backend = Literal["auto", "triton", "reference"]
+Function = TypeVar("Function", bound=Callable[..., Any])
 KERNELS, ATEN, REFERENCE, ONNX = "kernels", "aten", "reference", "onnx"
 
 # For the whole process: a ContextVar breaks torch.compile's graph, and a thread-local would not reach the autograd
@@ -42,10 +43,16 @@ def transforms_active() -> bool:
 class Route(NamedTuple):
     path: str
     reason: str  # why the path is not the kernels
-    exact: bool = True  # float32 without TF32
     opaque: bool = False  # each layer is a single node of the graph, where the path would otherwise be inlined
 
 
+def _constant_when_compiled(function: Function) -> Function:
+    """What torch.compiler.assume_constant_result does, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_constant_when_compiled  # which also keeps Dynamo from answering `is_exporting`: torch 2.11 says yes under compile
 def _decide(backend: str, device: torch.device, dtype: torch.dtype, stock: bool, is_cell: bool, compiling: bool) -> Route:
     if transforms_active():
         return Route(REFERENCE, "torch.func and forward-mode AD need plain PyTorch")
@@ -62,8 +69,7 @@ def _decide(backend: str, device: torch.device, dtype: torch.dtype, stock: bool,
     else:
         obstacle = kernel_device.obstacle(device, dtype)
     if obstacle is None:
-        setting = torch.backends.cuda.matmul if is_cell else torch.backends.cudnn.rnn  # as torch.nn's modules do
-        return Route(KERNELS, "", dtype == torch.float32 and setting.fp32_precision != "tf32", True)
+        return Route(KERNELS, "", opaque=True)
     if backend == "triton":
         raise RuntimeError(f"lstm_triton cannot use its kernels: {obstacle}")
     if stock:
@@ -71,11 +77,16 @@ def _decide(backend: str, device: torch.device, dtype: torch.dtype, stock: bool,
     return Route(REFERENCE, f"{obstacle}, and PyTorch has no operator for this call", opaque=opaque)
 
 
-# What torch.compiler.assume_constant_result does, without the second that importing Dynamo takes. It also keeps
-# Dynamo from answering `is_exporting` itself, which torch 2.11 gets wrong.
-_decide._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def route(device: torch.device, dtype: torch.dtype, stock: bool, is_cell: bool) -> Route:
     """`stock` says that PyTorch's own operator can express the call."""
     return _decide(_backend, device, dtype, stock, is_cell, torch.compiler.is_compiling())
+
+
+@_constant_when_compiled  # Dynamo cannot read this setting, but it recompiles when it changes
+def _matmul_precision() -> str:
+    return torch.backends.cuda.matmul.fp32_precision
+
+
+def is_exact(dtype: torch.dtype, is_cell: bool) -> bool:
+    """Whether this is float32 without TF32, by the setting that the `torch.nn` module follows."""
+    return dtype == torch.float32 and (_matmul_precision() if is_cell else torch.backends.cudnn.rnn.fp32_precision) != "tf32"

@@ -49,6 +49,6 @@ def explain(
     if p.route.path != KERNELS:
         return Explanation(p.route.path, p.route.reason, precision)
     if p.x.dtype == torch.float32:
-        precision = "exact float32" if p.route.exact else "float32 at TF32 accuracy"
-    plan = plan_for(Call(options.cell, p.route.exact, trace, p.x, None, None, p.sequences, list(p.weights[: options.directions])))
+        precision = "exact float32" if p.exact else "float32 at TF32 accuracy"
+    plan = plan_for(Call(options.cell, p.exact, trace, p.x, None, None, p.sequences, list(p.weights[: options.directions])))
     return Explanation(plan.family, plan.reason, precision, plan)

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from . import functional, stack
 from .kernels.call import Weights
+from .scripting import ScriptableWithOneState, ScriptableWithTwoStates
 
 
 class FusedLayer(nn.RNNBase):
@@ -23,6 +24,11 @@ class FusedLayer(nn.RNNBase):
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, (super().extra_repr(), self._own_option())))
+
+    def __prepare_scriptable__(self) -> "FusedLayer":
+        if option := self._own_option():
+            raise NotImplementedError(f"TorchScript has no layer with {option}: use torch.jit.trace or torch.export")
+        return self
 
     def _unpack(self) -> tuple[stack.Options, list[Weights]]:
         options = stack.Options(self._cell(), 2 if self.bidirectional else 1, self.batch_first, self.dropout, self.training)
@@ -49,7 +55,7 @@ class FusedLayer(nn.RNNBase):
         return stack.run(options, input, hx, weights, lengths, reset, trace)
 
 
-class LSTM(FusedLayer, nn.LSTM):
+class LSTM(FusedLayer, ScriptableWithTwoStates, nn.LSTM):
     """`torch.nn.LSTM` on fused kernels.
 
     With `peephole=True`, each layer and direction also has `weight_ch_l{k}`, [3 * hidden_size]:
@@ -72,7 +78,7 @@ class LSTM(FusedLayer, nn.LSTM):
         return functional.lstm_name(self.peephole)
 
 
-class GRU(FusedLayer, nn.GRU):
+class GRU(FusedLayer, ScriptableWithOneState, nn.GRU):
     """`torch.nn.GRU` on fused kernels.
 
     `reset_after=False` is the textbook form, n = tanh(W_in x + b_in + W_hn (r * h) + b_hn).
@@ -90,7 +96,7 @@ class GRU(FusedLayer, nn.GRU):
         return functional.gru_name(self.reset_after)
 
 
-class RNN(FusedLayer, nn.RNN):
+class RNN(FusedLayer, ScriptableWithOneState, nn.RNN):
     """`torch.nn.RNN` on fused kernels."""
 
     def _cell(self) -> str:

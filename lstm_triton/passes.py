@@ -32,6 +32,7 @@ def backward(path: str, call: Call, results: Results, upstream: Upstream, needs:
         downstream: Downstream = _kernels().backward(call, results, upstream, needs)
         return downstream
     with (  # inside an operator, autograd is switched off
+        torch.no_grad(),
         _SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
         _SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
     ):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from . import aten, autograd, checks, onnx, projection, reference
-from .dispatch import ATEN, ONNX, Route, route
+from .dispatch import ATEN, ONNX, Route, is_exact, route
 from .kernels.arguments import Sequences
 from .kernels.call import Call, Results, Weights
 from .kernels.spec import CELLS
@@ -27,6 +27,7 @@ class Prepared(NamedTuple):
     """A checked call: time-major, batched, and sorted if packed."""
 
     route: Route
+    exact: bool
     x: Tensor
     states: Sequence[Tensor]
     weights: Sequence[Weights]
@@ -104,7 +105,7 @@ def prepare(
         lengths = None if lengths is None else _to_device(lengths.reshape(-1).long(), x)
         reset = None if reset is None else _to_device(_time_major(reset, batched, options).contiguous(), x)
         sequences = Sequences(lengths, None, reset)
-    return Prepared(way, x, states, weights, sequences)
+    return Prepared(way, is_exact(x.dtype, False), x, states, weights, sequences)
 
 
 def _without_autocast(p: Prepared) -> AbstractContextManager[Any]:
@@ -133,7 +134,7 @@ def _run_layers(options: Options, p: Prepared, trace: bool) -> tuple[Tensor, lis
             x = torch.nn.functional.dropout(x, options.dropout)
         h0, c0 = [*[each[index] for each in initial], None, None][:2]
         weights = list(p.weights[index * directions : (index + 1) * directions])
-        results.append(_run_layer(p.route, Call(options.cell, p.route.exact, trace, x.contiguous(), h0, c0, p.sequences, weights)))
+        results.append(_run_layer(p.route, Call(options.cell, p.exact, trace, x.contiguous(), h0, c0, p.sequences, weights)))
         x = results[-1].y
     finals = [[each.h_n for each in results], [each.c_n for each in results]][: len(cell.state_names)]
     return x, [each[0] if layers == 1 else torch.cat(each) for each in finals], _collect_trace(options, results) if trace else {}
@@ -195,13 +196,13 @@ def prepare_cell(cell: str, input: Tensor, hx: Any, weights: Weights) -> Prepare
         checks.weights_and_states(cell, x, cast, 1, states, x.shape[:-1])
     if x.dim() == 1:
         x, states = x.unsqueeze(0), [each.unsqueeze(0) for each in states]
-    return Prepared(route(x.device, x.dtype, cell in aten.STOCK_CELLS, True), x, states, cast, Sequences(None, None, None))
+    return Prepared(route(x.device, x.dtype, cell in aten.STOCK_CELLS, True), is_exact(x.dtype, True), x, states, cast, Sequences(None, None, None))
 
 
 def run_cell(cell: str, input: Tensor, hx: Any, weights: Weights) -> Any:
     p = prepare_cell(cell, input, hx, weights)
     h0, c0 = [*p.states, None, None][:2]
-    call = Call(cell, p.route.exact, False, p.x, h0, c0, p.sequences, list(p.weights))
+    call = Call(cell, p.exact, False, p.x, h0, c0, p.sequences, list(p.weights))
     with _without_autocast(p):
         results = _run_layer(p.route, call)
     finals = [each.squeeze(0).clone() if input.dim() == 1 else each for each in results[1:3] if each is not None]

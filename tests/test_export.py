@@ -44,7 +44,10 @@ def test_script(kind, device):
     x, fused = sequence(model.rnn, 4, 3), type(model.rnn)
     assert_close(reloaded(torch.jit.script(model))(x), model(x))
     assert type(model.rnn) is fused
-    assert_close(torch.jit.script(model.rnn).forward__0(x), model(x))
+    script, packed = torch.jit.script(model.rnn), pack(model.rnn, x, torch.tensor([2, 4, 1]))
+    hx, single = state(model.rnn, 3), state(model.rnn)
+    assert_close(script.forward_padded(x[:, 0], single), model.rnn(x[:, 0], single))
+    assert_close(*[tree_leaves(call(packed, hx)) for call in (script.forward_packed, model.rnn)])
 
 
 def test_script_with_packed_input_and_cells(device):
@@ -67,12 +70,19 @@ def test_script_refuses_what_it_would_get_wrong(kind, option):
         torch.jit.script(Model(make(kind, 20)))
 
 
-@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore:Output nr")  # its check allows only 1e-5
 @pytest.mark.parametrize("kind", STOCK)
 def test_trace_runs_other_shapes(kind, device):
     model = Model(make(kind, 20, device=device, num_layers=2, batch_first=True))
     traced, x = reloaded(torch.jit.trace(model, sequence(model.rnn, 4, 3))), sequence(model.rnn, 6, 2)
     assert_close(traced(x), model(x))
+
+
+@pytest.mark.parametrize("kind", ["lstm", "peephole"])
+def test_trace_of_a_bare_parametrized_layer(kind):
+    layer = nn.utils.parametrizations.weight_norm(make(kind, 20, device="cpu"), "weight_hh_l0")
+    traced, x = reloaded(torch.jit.trace(layer, sequence(layer, 4, 3))), sequence(layer, 4, 3)
+    assert_close(traced(x), layer(x))
 
 
 @pytest.mark.parametrize("strict", [False, True])
