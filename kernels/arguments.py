@@ -5,14 +5,12 @@ States are [directions, batch, hidden]. Parameters come as a tuple with a tensor
 Whatever is None is compiled out.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
 
-@dataclass(frozen=True)
-class Form:
+class Form(NamedTuple):
     """The compile-time facts about one stage of one layer. In a kernel it is F, with the formulas `step` and `gradient`."""
 
     hidden: int

@@ -1,6 +1,6 @@
 """One layer's call as the rest of the package sees it, and the buffers that it fills. Works without Triton."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ class Call(NamedTuple):
     """x is [steps, batch, features], or [rows, features] if packed, and the states are [directions, batch, hidden].
 
     For a cell module's single step, x is [batch, features] and the states are [batch, hidden].
+    `make_call` works out the fields from `steps` on.
     """
 
     cell: str
@@ -34,36 +35,47 @@ class Call(NamedTuple):
     h0: Tensor | None
     c0: Tensor | None
     sequences: Sequences
-    weights: list[Weights]
-
-    @property
-    def is_cell_step(self) -> bool:
-        return self.sequences.offsets is None and self.x.dim() == 2
-
-    @property
-    def hidden(self) -> int:
-        return self.weights[0].w_hh.shape[0] // CELLS[self.cell].gates
+    weights: Sequence[Weights]
+    steps: int
+    batch: int
+    hidden: int
+    is_cell_step: bool
 
     @property
     def has_vectors(self) -> bool:
         return self.weights[0].b_ih is not None or self.weights[0].peephole is not None
 
-    def sizes(self) -> tuple[int, int]:
-        """Steps and batch."""
-        lengths, offsets, _ = self.sequences
-        if lengths is not None and offsets is not None:
-            return offsets.shape[0], lengths.shape[0]
-        shape = self.x.shape
-        return (shape[0], shape[1]) if len(shape) == 3 else (1, shape[0])
+    def differentiable(self) -> list[Tensor]:
+        return [each for group in ((self.x, self.h0, self.c0), *self.weights) for each in group if each is not None]
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Call":
         """With `function` applied to each differentiable tensor."""
+        x, h0, c0 = map_present(function, (self.x, self.h0, self.c0))
+        weights = [Weights(*map_present(function, each)) for each in self.weights]
+        return Call(*self[:3], x, h0, c0, self.sequences, weights, *self[8:])
 
-        def apply(tensors: Iterable[Tensor | None]) -> list[Any]:
-            return [None if each is None else function(each) for each in tensors]
 
-        x, h0, c0 = apply((self.x, self.h0, self.c0))
-        return Call(*self[:3], x, h0, c0, self.sequences, [Weights(*apply(each)) for each in self.weights])
+def make_call(
+    cell: str,
+    exact: bool,
+    trace: bool,
+    x: Tensor,
+    h0: Tensor | None,
+    c0: Tensor | None,
+    sequences: Sequences,
+    weights: Sequence[Weights],
+) -> Call:
+    (lengths, offsets, _), shape = sequences, x.shape
+    if lengths is not None and offsets is not None:
+        steps, batch = offsets.shape[0], lengths.shape[0]
+    else:
+        steps, batch = shape[0] if len(shape) == 3 else 1, shape[-2]
+    hidden = weights[0].w_hh.shape[0] // CELLS[cell].gates
+    return Call(cell, exact, trace, x, h0, c0, sequences, weights, steps, batch, hidden, len(shape) == 2 and offsets is None)
+
+
+def map_present(function: Callable[[Tensor], Tensor], tensors: Iterable[Tensor | None]) -> list[Any]:
+    return [None if each is None else function(each) for each in tensors]
 
 
 class Results(NamedTuple):
@@ -105,21 +117,20 @@ class Downstream(NamedTuple):
 
 def allocate_results(call: Call, save: bool) -> Results:
     """Their shapes depend on the call alone, never on the plan, so the compiler can know them."""
-    cell, x = CELLS[call.cell], call.x
-    directions, hidden = len(call.weights), call.hidden
-    rows, batch, has_c = x.shape[:-1], call.sizes()[1], len(cell.state_names) == 2
-
-    def by_row(count: int, dtype: torch.dtype | None = None) -> Tensor:
-        return x.new_empty((*rows, directions * count * hidden), dtype=dtype)
-
-    state = (batch, hidden) if call.is_cell_step else (directions, batch, hidden)
-    y = None if call.is_cell_step else by_row(1)
-    h_n, c_n = x.new_empty(state), x.new_empty(state) if has_c else None
-    gates, cells = by_row(cell.gates) if call.trace else None, by_row(1) if call.trace and has_c else None
+    cell, empty, directions = CELLS[call.cell], call.x.new_empty, len(call.weights)
+    *rows, _ = call.x.shape
+    width, has_c = directions * call.hidden, len(cell.state_names) == 2
+    if call.is_cell_step:
+        y, h_n = None, empty(call.batch, width)
+    else:
+        y, h_n = empty(*rows, width), empty(directions, call.batch, call.hidden)
+    c_n = torch.empty_like(h_n) if has_c else None
+    gates = empty(*rows, cell.gates * width) if call.trace else None
+    cells = empty(*rows, width) if call.trace and has_c else None
     if not save:
         return Results(y, h_n, c_n, gates, cells)
-    pre = by_row(cell.slots, torch.float16 if cell.saturates and not call.exact else torch.float32)
+    pre = empty(*rows, cell.slots * width, dtype=torch.float16 if cell.saturates and not call.exact else torch.float32)
     follows_output = not cell.gradient_reads_h and call.sequences.lengths is None and call.sequences.reset is None
-    operand = None if follows_output else by_row(len(cell.stages))
-    others = by_row(len(cell.stages) * (cell.carried - 1), torch.float32) if cell.carried > 1 else None
+    operand = None if follows_output else empty(*rows, len(cell.stages) * width)
+    others = empty(*rows, len(cell.stages) * (cell.carried - 1) * width, dtype=torch.float32) if cell.carried > 1 else None
     return Results(y, h_n, c_n, gates, cells, pre, operand, others)

@@ -6,12 +6,14 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .call import Call
 from .plan import Plan, make_plan
 
 OLDEST_ARCHITECTURE = 80
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_NOTHING = nullcontext()
 
 
 @cache
@@ -25,22 +27,25 @@ def active_driver() -> Any:
     return _triton().runtime.driver.active
 
 
-def current(device: torch.device) -> AbstractContextManager[None]:
+def _on(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else _NOTHING
+
+
+def current(tensor: Tensor) -> AbstractContextManager[Any]:
     """Triton launches on the current GPU, wherever the tensors are."""
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        return torch.cuda.device(device)
-    return nullcontext()
+    index = tensor.get_device()
+    return _NOTHING if index < 0 or index == torch.cuda.current_device() else torch.cuda.device(index)
 
 
 @cache
 def _multiprocessors(driver: Any, device: torch.device) -> int:
-    with current(device):
+    with _on(device):
         return int(driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"])
 
 
 def plan_for(call: Call) -> Plan:
-    (steps, batch), sms = call.sizes(), _multiprocessors(active_driver(), call.x.device)
-    return make_plan(call.cell, call.hidden, batch, len(call.weights), steps == 1, call.exact, sms)
+    sms = _multiprocessors(active_driver(), call.x.device)
+    return make_plan(call.cell, call.hidden, call.batch, len(call.weights), call.steps == 1, call.exact, call.x.element_size() == 2, sms)
 
 
 @cache
@@ -48,7 +53,7 @@ def _driver_obstacle(driver: Any, device: torch.device) -> str | None:
     takes = driver.get_active_torch_device().type
     if device.type != takes:
         return f"the tensors are on {device.type}, and Triton's driver runs on {takes}"
-    with current(device):
+    with _on(device):
         target = driver.get_current_target()
     if target.backend != "cuda":
         return f"the kernels need an NVIDIA GPU, and Triton's target is {target.backend}"

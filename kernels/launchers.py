@@ -10,7 +10,7 @@ from torch import Tensor
 from .arguments import Form, Gradients, Outputs, Parameters, Saved
 from .call import Call, Results
 from .cells import FORMULAS
-from .exchange import CHUNK_WORDS
+from .exchange import CHUNK_VALUES
 from .gemms import project
 from .launch import Constants, Variant
 from .plan import Plan, Resident, Stepwise
@@ -74,19 +74,20 @@ def _variants(call: Call, plan: Plan, features: int = 0) -> _Variants:
 
 def _parameters(call: Call) -> Parameters:
     _, w_hh, b_ih, b_hh, _, peephole = zip(*call.weights, strict=True)
-    return Parameters(w_hh, *[None if each[0] is None else each for each in (b_ih, b_hh, peephole)])
+    biases = (None, None) if b_ih[0] is None else (b_ih, b_hh)
+    return Parameters(w_hh, *biases, None if peephole[0] is None else peephole)
 
 
 def _launch_resident(variant: Variant, call: Call, plan: Plan, all_to_all: bool, *tensors: Any) -> None:
     tiling, directions, mailboxes = plan.tiling, len(call.weights), None
     assert isinstance(tiling, Resident)
     if tiling.blocks > 1:
-        message = (tiling.blocks if all_to_all else 1) * tiling.chunks * CHUNK_WORDS.value
-        count = plan.grid[0] // tiling.blocks * directions * tiling.tiles
-        mailboxes = call.x.new_zeros(count * 2 * message, dtype=torch.int32)
+        message = (tiling.blocks if all_to_all else 1) * tiling.chunks * CHUNK_VALUES.value
+        count = plan.groups * directions * tiling.tiles
+        mailboxes = call.x.new_zeros(count * 2 * message, dtype=call.x.dtype if tiling.packed else torch.float32)
     run = variant.bind(plan.grid, *tensors, mailboxes)
     for first_direction in range(0, directions, plan.grid[1]):
-        run(first_direction, *call.sizes())
+        run(first_direction, call.steps, call.batch)
 
 
 def _state(call: Call, h: Tensor | None, c: Tensor | None) -> State:
@@ -95,8 +96,8 @@ def _state(call: Call, h: Tensor | None, c: Tensor | None) -> State:
 
 def _copy(targets: Sequence[Tensor | None], sources: Sequence[Tensor | None]) -> None:
     for target, source in zip(targets, sources, strict=True):
-        if target is not None and source is not None:
-            target.copy_(source.view_as(target))
+        if target is not None:
+            target.zero_() if source is None else target.copy_(source)
 
 
 def _launch_steps(
@@ -109,22 +110,26 @@ def _launch_steps(
     wanted: State,
     trailing: tuple[Any, ...],
 ) -> None:
-    """Launch each (step, stage) in `order`, carrying the state from `given` to `wanted` in two float32 copies."""
-    steps, batch = call.sizes()
-    if len(order) == 1:
-        variants[0].bind(plan.grid, *leading, given, wanted, *trailing)(0, steps, batch)
+    """Launch each (step, stage) in `order`, carrying the state from `given` to `wanted` in float32."""
+
+    def carrier() -> State:
+        return tuple([call.x.new_empty(len(call.weights), call.batch, call.hidden, dtype=torch.float32) for _ in given])
+
+    if call.steps == 1:  # where the copies below would be most of the launches
+        states = [given, *[carrier() for _ in order[1:]], wanted]
+        for (step, stage), source, target in zip(order, states, states[1:], strict=False):
+            variants[stage].bind(plan.grid, *leading, source, target, *trailing)(step, 1, call.batch)
         return
-    shape = (len(call.weights), batch, call.hidden)
-    copies = [tuple(call.x.new_zeros(shape, dtype=torch.float32) for _ in given) for _ in range(2)]
+    copies = [carrier(), carrier()]
     _copy(copies[0], given)
     runs = [[each.bind(plan.grid, *leading, *pair, *trailing) for each in variants] for pair in (copies, copies[::-1])]
     for done, (step, stage) in enumerate(order):
-        runs[done % 2][stage](step, steps, batch)
+        runs[done % 2][stage](step, call.steps, call.batch)
     _copy(wanted, copies[len(order) % 2])
 
 
 def _step_order(call: Call) -> list[tuple[int, int]]:
-    return [(step, stage) for step in range(call.sizes()[0]) for stage in range(len(CELLS[call.cell].stages))]
+    return [(step, stage) for step in range(call.steps) for stage in range(len(CELLS[call.cell].stages))]
 
 
 def run_forward(call: Call, plan: Plan, results: Results) -> None:
@@ -135,13 +140,12 @@ def run_forward(call: Call, plan: Plan, results: Results) -> None:
         variant = _variants(call, plan).forward[0]
         _launch_resident(variant, call, plan, False, project(call), *inputs, initial, final, *buffers)
         return
-    order, features = _step_order(call), 0
-    if len(order) == 1:
-        x, w_ih, features = call.x, tuple([each.w_ih for each in call.weights]), call.x.shape[-1]
-    else:
-        x, w_ih = project(call), None
-    variants = _variants(call, plan, features).forward
-    _launch_steps(variants, order, call, plan, (x, w_ih, *inputs), initial, final, buffers)
+    if call.steps == 1 and len(CELLS[call.cell].stages) == 1:
+        variant, w_ih = _variants(call, plan, call.x.shape[-1]).forward[0], tuple([each.w_ih for each in call.weights])
+        variant.bind(plan.grid, call.x, w_ih, *inputs, initial, final, *buffers)(0, 1, call.batch)
+        return
+    variants = _variants(call, plan).forward
+    _launch_steps(variants, _step_order(call), call, plan, (project(call), None, *inputs), initial, final, buffers)
 
 
 def run_backward(call: Call, plan: Plan, results: Results, d_final: State, d_initial: State, gradients: Gradients) -> None:

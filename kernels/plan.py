@@ -1,7 +1,7 @@
 """From a shape and a device to a way of running it. Pure arithmetic: nothing is timed, and Triton is not needed."""
 
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from .spec import CELLS, Cell
 
@@ -11,8 +11,7 @@ WEIGHT_REGISTERS = 144  # of a thread's 255; with more, the time loops spill
 WIDEST = 1024
 
 
-@dataclass(frozen=True)
-class Resident:
+class Resident(NamedTuple):
     """Compile-time sizes of the resident kernels. In a kernel it is P."""
 
     blocks: int  # that share a layer's hidden units
@@ -24,21 +23,28 @@ class Resident:
     warps: int
     forward_splits: int  # warps that share a dot product
     backward_splits: int
+    packed: bool = False  # blocks exchange 16-bit values, not float32
+    early: bool = False  # a block starts reading the next tile's message before it works on this one
+    ahead: int = 3  # steps between the prefetch of a row and its use: enough to cover a read from HBM
 
 
-@dataclass(frozen=True)
-class Stepwise:
+class Stepwise(NamedTuple):
     samples: int
     units: int
     depth: int
     warps: int
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     tiling: Resident | Stepwise
     grid: tuple[int, int]  # the second is the number of directions in one launch
     reason: str
+
+    @property
+    def groups(self) -> int:
+        """Of resident blocks. A group works on the same samples."""
+        assert isinstance(self.tiling, Resident)
+        return self.grid[0] // self.tiling.blocks
 
     @property
     def family(self) -> str:
@@ -49,55 +55,71 @@ def _cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _weight_registers(cell: Cell, tiling: Resident) -> int:
-    return cell.gates * tiling.units * tiling.chunks * tiling.chunk // (2 * 32 * tiling.warps)
+def shared_tiling(hidden: int, units: int, tiles: int, half: bool) -> Resident:
+    """Packing costs a bit of precision, which only pays once a message takes longer to read than to arrive."""
+    sizes = _cdiv(hidden, units), units, 8, tiles, _cdiv(hidden, CHUNK), CHUNK, WARPS, CHUNK // units, 1
+    return Resident(*sizes, packed=half and hidden > 2 * CHUNK, early=tiles > 2)
 
 
-def _resident_tilings(cell: Cell, hidden: int) -> list[Resident]:
-    """Those that fit in registers, from the shortest step to the most samples at once."""
-    units = max(32, 1 << (hidden - 1).bit_length())
-    warps = min(WARPS, units // 16)
-    # Fewer samples in a block spread the activations over more SMs. Peepholes leave no registers for eight.
-    sizes = (2, 4) if cell.peepholes else (2, 4, 8)
+def fitting_units(cell: Cell, hidden: int) -> list[int]:
+    """The shares of a wide layer that a block can hold. Peepholes take the registers that 64 units would need."""
+    padded = _cdiv(hidden, CHUNK) * CHUNK
+    choices = (16, 32) if cell.peepholes else (16, 32, 64)
+    return [units for units in choices if cell.gates * units * padded <= WEIGHT_REGISTERS * 2 * 32 * WARPS]
+
+
+def resident_tilings(cell: Cell, hidden: int, half: bool) -> list[Resident]:
+    """A layer's size classes, from the shortest step to the most samples at once."""
     if hidden <= CHUNK:
+        units = max(32, 1 << (hidden - 1).bit_length())
+        warps = units // 16
+        # Fewer samples in a block spread the activations over more SMs. Peepholes leave no registers for eight.
+        sizes = (2, 4) if cell.peepholes else (2, 4, 8)
         return [Resident(1, units, samples, 1, 1, units, warps, 1, min(4, warps)) for samples in sizes]
-
-    def shared(units: int, tiles: int) -> Resident:
-        return Resident(_cdiv(hidden, units), units, 8, tiles, _cdiv(hidden, CHUNK), CHUNK, WARPS, CHUNK // units, 1)
-
-    widths = (16, 32) if cell.peepholes else (16, 32, 64)
-    fitting = [units for units in widths if _weight_registers(cell, shared(units, 1)) <= WEIGHT_REGISTERS]
-    if hidden > WIDEST or not fitting:
+    if hidden > WIDEST or not (fitting := fitting_units(cell, hidden)):
         return []
-    return [shared(units, 1) for units in fitting[-2:]] + [shared(fitting[-1], 2)]
+    # Four tiles hide the exchange fully, but in float32 their mailboxes would crowd L2.
+    turns = (2, 4) if half and fitting[-1] == 16 else (2,)
+    alone = [shared_tiling(hidden, units, 1, half) for units in fitting[-2:]]
+    return alone + [shared_tiling(hidden, fitting[-1], tiles, half) for tiles in turns]
 
 
-def _resident(cell: Cell, hidden: int, batch: int, directions: int, sms: int) -> Plan | None:
-    tilings = _resident_tilings(cell, hidden)
+def resident_plan(tiling: Resident, batch: int, directions: int, sms: int) -> Plan | None:
+    """Blocks that wait for each other must all be running, and eight warps take a whole SM's registers."""
+    room = sms * (WARPS // tiling.warps) // (tiling.blocks * directions)
+    if not room:
+        return None
+    wanted = _cdiv(batch, tiling.samples * tiling.tiles)
+    groups = _cdiv(wanted, _cdiv(wanted, room))  # the fewest that need no extra round
+    reason = f"W_hh fits in the registers of {tiling.blocks} block{'s' * (tiling.blocks > 1)}"
+    return Plan(tiling, (groups * tiling.blocks, directions), reason)
+
+
+def _resident(cell: Cell, hidden: int, batch: int, directions: int, half: bool, sms: int) -> Plan | None:
     for together in range(directions, 0, -1):
-        for tiling in tilings:
-            # Blocks that wait for each other must all be running, and each takes a whole SM's registers.
-            room = sms * (WARPS // tiling.warps) // (tiling.blocks * together)
-            if tiling.blocks == 1:
-                room = max(room, 1)
-            wanted = _cdiv(batch, tiling.samples * tiling.tiles)
-            if room and (wanted <= room or tiling is tilings[-1]):
-                groups = _cdiv(wanted, _cdiv(wanted, room))  # the fewest that need no extra round
-                reason = f"W_hh fits in the registers of {tiling.blocks} block{'s' * (tiling.blocks > 1)}"
-                return Plan(tiling, (groups * tiling.blocks, together), reason)
+        plan = None
+        for tiling in resident_tilings(cell, hidden, half):
+            plan = resident_plan(tiling, batch, together, sms)
+            if plan and plan.groups * tiling.samples * tiling.tiles >= batch:
+                break
+        if plan:
+            return plan
     return None
 
 
-def _stepwise(hidden: int, batch: int, directions: int, exact: bool, sms: int, reason: str) -> Plan:
-    """Large tiles reread less, but only pay once there are enough of them to keep the device busy."""
-    small, large = Stepwise(16, 16, 32 if exact else 64, 4), Stepwise(64, 32, 32, 8)
-    busy = batch > 32 and 2 * _cdiv(batch, large.samples) * _cdiv(hidden, large.units) * directions >= sms
-    tiling = large if busy else small
+def stepwise_tilings(exact: bool) -> tuple[Stepwise, Stepwise]:
+    return Stepwise(16, 16, 32 if exact else 64, 4), Stepwise(64, 32, 32, 8)
+
+
+def stepwise_plan(tiling: Stepwise, hidden: int, batch: int, directions: int, reason: str) -> Plan:
     return Plan(tiling, (_cdiv(batch, tiling.samples) * _cdiv(hidden, tiling.units), directions), reason)
 
 
 @lru_cache(maxsize=4096)
-def make_plan(cell_name: str, hidden: int, batch: int, directions: int, one_step: bool, exact: bool, sms: int) -> Plan:
+def make_plan(
+    cell_name: str, hidden: int, batch: int, directions: int, one_step: bool, exact: bool, half: bool, sms: int
+) -> Plan:
+    """`half` is for the 16-bit types."""
     cell, batch = CELLS[cell_name], max(batch, 1)
     if len(cell.stages) > 1:
         reason = "a step of this cell has two matmuls in a row"
@@ -105,8 +127,12 @@ def make_plan(cell_name: str, hidden: int, batch: int, directions: int, one_step
         reason = "a single step does both matmuls and the update in one launch"
     elif exact:
         reason = "TF32 is off, so float32 must be exact"
-    elif plan := _resident(cell, hidden, batch, directions, sms):
+    elif plan := _resident(cell, hidden, batch, directions, half, sms):
         return plan
+    elif hidden > WIDEST:
+        reason = f"W_hh does not fit in registers beyond a width of {WIDEST}"
     else:
         reason = f"W_hh does not fit in the registers of {sms} SMs"
-    return _stepwise(hidden, batch, directions, exact, sms, reason)
+    small, large = (stepwise_plan(tiling, hidden, batch, directions, reason) for tiling in stepwise_tilings(exact))
+    # Large tiles reread less, but only pay once there are enough of them to keep the device busy.
+    return large if batch > 32 and 2 * large.grid[0] * directions >= sms else small

@@ -13,9 +13,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from .arguments import Gradients, Parameters, Saved, Sequences
-from .exchange import CHUNK_WORDS, receive, send, slot
+from .exchange import CHUNK_VALUES, Inbox, open_inbox, peek, receive, send, slot
 from .resident_common import (
-    AHEAD,
     add_parts,
     allocate_each,
     as_right_operand,
@@ -30,6 +29,7 @@ from .resident_common import (
     prefetch_each,
     round_operands,
     summing_layout,
+    tile_at_turn,
 )
 from .step_backward import add_to, fetch, retreat, store_pre_gradients, store_vector_gradients
 from .tiles import (
@@ -48,34 +48,38 @@ from .tiles import (
 )
 
 
+@gluon.constexpr_function
+def _part_scale(packed: bool, blocks: int) -> float:
+    """A part is about sqrt(blocks) times smaller than the sum. Scaled up, it underflows float16 no sooner."""
+    return 2.0 ** (blocks.bit_length() // 2) if packed else 1.0
+
+
 @gluon.jit
 def _send_part(
     part: gl.tensor, CHUNK: gl.constexpr, mailboxes: gl.tensor, mailbox: gl.tensor, message: gl.tensor, P: gl.constexpr
 ) -> None:
     """A message is [receiver, sender, units, samples], so that a warp's stores and its loads are both contiguous."""
-    inbox: gl.constexpr = P.chunks * CHUNK_WORDS
+    size: gl.constexpr = P.chunks * CHUNK_VALUES
     unit, sample = indices(P.chunk, P.samples, gl.SliceLayout(0, part.type.layout))
-    at = slot(mailboxes, mailbox, message, P.blocks * inbox) + gl.program_id(0) % P.blocks * (P.units * P.samples)
-    at += unit // P.units * inbox + unit % P.units * P.samples + sample
-    at += CHUNK * (P.chunk // P.units) * inbox
+    at = slot(mailboxes, mailbox, message, P.blocks * size) + gl.program_id(0) % P.blocks * (P.units * P.samples)
+    at += unit // P.units * size + unit % P.units * P.samples + sample
+    at += CHUNK * (P.chunk // P.units) * size
+    part *= _part_scale(P.packed, P.blocks)
     send(at[None, :, :], part, (CHUNK * P.chunk + unit < P.blocks * P.units)[None, :, :], message, 2)
 
 
 @gluon.jit
-def _receive_parts(mailboxes: gl.tensor, mailbox: gl.tensor, message: gl.tensor, P: gl.constexpr) -> gl.tensor:
-    inbox: gl.constexpr = P.chunks * CHUNK_WORDS
+def _inbox(mailboxes: gl.tensor, mailbox: gl.tensor, message: gl.tensor, P: gl.constexpr) -> Inbox:
+    size: gl.constexpr = P.chunks * CHUNK_VALUES
     row, sample = indices(P.chunk, P.samples, gl.BlockedLayout([1, 4], [16, 2], [P.warps, 1], [1, 0]))
-    at = slot(mailboxes, mailbox, message, P.blocks * inbox) + gl.program_id(0) % P.blocks * inbox
-    chunks = receive(at + (row * P.samples + sample), gl.cdiv(P.blocks * P.units - row, P.chunk), message, P.chunks)
-    total = chunks[0]
-    for chunk in gl.static_range(1, P.chunks):
-        total += chunks[chunk]
-    return total.reshape(P.chunk // P.units, P.units, P.samples)
+    at = slot(mailboxes, mailbox, message, P.blocks * size) + gl.program_id(0) % P.blocks * size
+    return open_inbox(at + (row * P.samples + sample), gl.cdiv(P.blocks * P.units - row, P.chunk), message)
 
 
 @gluon.jit
 def _collect(
     own: gl.tensor,
+    peeked: gl.tuple,
     partial: gl.shared_memory_descriptor,
     mailboxes: gl.tensor,
     mailbox: gl.tensor,
@@ -84,9 +88,17 @@ def _collect(
     P: gl.constexpr,
 ) -> gl.tensor:
     """The recurrent part of dh for the block's units. A block that is alone has it in `own`."""
-    parts = _receive_parts(mailboxes, mailbox, message, P) if P.blocks > 1 else own
+    if P.blocks > 1:
+        inbox = _inbox(mailboxes, mailbox, message, P)
+        chunks = receive(inbox, peeked if len(peeked) > 0 else peek(inbox, P.chunks))
+        total = chunks[0].to(gl.float32)
+        for chunk in gl.static_range(1, P.chunks):
+            total += chunks[chunk].to(gl.float32)
+        parts = total.reshape(P.chunk // P.units, P.units, P.samples)
+    else:
+        parts = own
     partial.store(parts.permute(0, 2, 1))
-    return add_parts(partial, cell)
+    return add_parts(partial, cell) * (1 / _part_scale(P.packed, P.blocks))
 
 
 @gluon.jit
@@ -153,6 +165,7 @@ def resident_backward(
     depth: gl.constexpr = P.units // SPLITS
     operands = allocate_each(F.gates, operand_type(stored), (SPLITS, depth, P.samples), operand_memory(depth))
     factors = gl.allocate_shared_memory(gl.float32, (P.samples,), gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    buffers = (operands, factors)
     partial = gl.allocate_shared_memory(gl.float32, (PARTS, P.samples, P.units), partial_memory(P.units))
 
     # Each thread sums the vectors' gradients over all its steps and tiles, into one row of `gradients.vectors`.
@@ -162,41 +175,43 @@ def resident_backward(
     message = 0
     for first in range(group * P.tiles * P.samples, batch, groups * P.tiles * P.samples):
         tiles, needed = make_tiles(direction, first, sample, unit, sequences, steps, batch, F, P)
-        d_states = [load_state(d_final, tile, batch, F) for tile in tiles]
+        d_states = [load_state(d_final, each, batch, F) for each in tiles]
         product = gl.zeros((SPLITS, P.chunk, P.samples), gl.float32, mma_layout(SPLITS, P.warps))
         if P.blocks > 1:
-            for k in gl.static_range(P.tiles):
+            for n in gl.static_range(P.tiles):
                 for chunk in gl.static_range(P.chunks):
-                    _send_part(product, chunk, mailboxes, mailbox + k, message, P)
+                    _send_part(product, chunk, mailboxes, mailbox + n, message, P)
+        peeked = peek(_inbox(mailboxes, mailbox, message, P), P.chunks) if P.early else ()
 
         barrier()  # or the compiler puts one inside the time loop, for the sake of the code before it
-        for done in range(needed):
-            step = needed - 1 - done
-            earlier = ()
-            for k in gl.static_range(P.tiles):
-                place = locate(tiles[k], time_of(step, needed, tiles[k], F), sequences, batch)
-                fetched = fetch(tiles[k], place, saved, gradients, load_each, F)
-                d_state = add_to(d_states[k], 0, _collect(product, partial, mailboxes, mailbox + k, message, cell, P))
-                d_pre, d_peep, d_state = retreat(fetched, vectors, d_state, tiles[k], place, sequences, F)
-                recurrent = recurrent_slots(d_pre, F)
-                if sequences.reset is not None:
-                    recurrent = keep_where(~place.reset, recurrent)
-                product = _multiply(recurrent, weights, (operands, factors), mailboxes, mailbox + k, message + 1, stored, P)
-                store_pre_gradients(d_pre, tiles[k], place, gradients, F)
-                soon = locate(tiles[k], time_of(gl.maximum(step - AHEAD, 0), needed, tiles[k], F), sequences, batch)
-                fetch(tiles[k], soon, saved, gradients, prefetch_each, F)
-                earlier += (d_state,)
-                totals = add_each(totals, d_pre + d_peep)
-            d_states = earlier
-            message += 1
+        for turn in range(needed * P.tiles):
+            done, k = turn // P.tiles, turn % P.tiles
+            step, tile = needed - 1 - done, tile_at_turn(tiles, k, sequences, steps, batch, F, P)
+            place = locate(tile, time_of(step, needed, tile, F), sequences, batch)
+            fetched = fetch(tile, place, saved, gradients, load_each, F)
+            dh = _collect(product, peeked, partial, mailboxes, mailbox + k, message + done, cell, P)
+            if P.early:
+                coming = _inbox(mailboxes, mailbox + (turn + 1) % P.tiles, message + (turn + 1) // P.tiles, P)
+                peeked = peek(coming, P.chunks)
+            d_pre, d_peep, d_state = retreat(fetched, vectors, add_to(d_states[0], 0, dh), tile, place, sequences, F)
+            recurrent = recurrent_slots(d_pre, F)
+            if sequences.reset is not None:
+                recurrent = keep_where(~place.reset, recurrent)
+            product = _multiply(recurrent, weights, buffers, mailboxes, mailbox + k, message + done + 1, stored, P)
+            store_pre_gradients(d_pre, tile, place, gradients, F)
+            if P.ahead > 0:
+                soon = locate(tile, time_of(gl.maximum(step - P.ahead, 0), needed, tile, F), sequences, batch)
+                fetch(tile, soon, saved, gradients, prefetch_each, F)
+            d_states, totals = d_states[1:] + (d_state,), add_each(totals, d_pre + d_peep)
+        message += needed
 
-        for k in gl.static_range(P.tiles):
-            dh = _collect(product, partial, mailboxes, mailbox + k, message, cell, P)
-            store_state(d_initial, add_to(d_states[k], 0, dh), tiles[k], batch, F)
+        for n in gl.static_range(P.tiles):
+            dh = _collect(product, (), partial, mailboxes, mailbox + n, message, cell, P)
+            store_state(d_initial, add_to(d_states[n], 0, dh), tiles[n], batch, F)
             if sequences.lengths is not None and sequences.offsets is None:
                 for time in range(needed, steps):
-                    padding = locate(tiles[k], time, sequences, batch)
-                    store_pre_gradients(zeros(tiles[k], F.slots), tiles[k], padding, gradients, F)
+                    padding = locate(tiles[n], time, sequences, batch)
+                    store_pre_gradients(zeros(tiles[n], F.slots), tiles[n], padding, gradients, F)
         message += 1
     if gradients.vectors is not None:
         store_vector_gradients(totals[: F.slots], totals[F.slots :], own_rows, gradients, False, F)

@@ -8,10 +8,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from .arguments import Sequences
-from .tiles import make_tile
+from .exchange import constraints
+from .tiles import Tile, make_tile
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # Triton 3.6 has only the second name
-AHEAD = gl.constexpr(3)  # steps between the prefetch of a row and its use: enough to cover a read from HBM
 
 
 @gluon.constexpr_function
@@ -80,6 +80,11 @@ def _largest(values: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
+def _largest_of_all(values: gl.tuple) -> gl.tensor:
+    return gl.max(gl.max(_largest(values), 1), 0)
+
+
+@gluon.jit
 def _scales(largest: gl.tensor) -> gl.tuple:
     """The power of two that takes a magnitude into [2^14, 2^15), and its inverse. Finite for 0, inf and NaN."""
     exponent = gl.maximum(largest & 0x7F800000, 15 << 23) - (14 << 23)
@@ -132,7 +137,7 @@ def hold_weights(
         largest = 1
         for first in range(0, PIECES, AT_ONCE):
             pieces = _load_pieces(w_hh, unit0, first, AT_ONCE, F, P)
-            largest = gl.maximum(largest, gl.max(gl.max(_largest(pieces), 1), 0))
+            largest = gl.maximum(largest, _largest_of_all(pieces))
         scale, unscale = _scales(largest)
     weights = ()
     for start in gl.static_range(0, PIECES, AT_ONCE):
@@ -162,21 +167,28 @@ def make_tiles(
     P: gl.constexpr,
 ) -> gl.tuple:
     """The tiles that a block takes turns on, and the number of steps that any of their samples needs."""
-    starts = (first, first + P.samples)
+    starts = (first, first + P.samples, first + 2 * P.samples, first + 3 * P.samples)
     tiles = [make_tile(direction, start, sample, unit, sequences, steps, batch, F) for start in starts[: P.tiles]]
     if sequences.lengths is not None:
-        steps = gl.max(gl.max(gl.maximum(tiles[0].length, tiles[P.tiles - 1].length), 1), 0)
+        steps = _largest_of_all([tile.length for tile in tiles])
     return tiles, steps
+
+
+@gluon.jit
+def tile_at_turn(
+    tiles: gl.tuple, k: gl.tensor, sequences: Sequences, steps: gl.tensor, batch: gl.tensor, F: gl.constexpr, P: gl.constexpr
+) -> Tile:
+    """Worked out anew: unrolling the turns would keep every tile's addresses in registers."""
+    tile = tiles[0]
+    if P.tiles > 1:
+        first = tile.first.to(gl.int32) + k * P.samples
+        tile = make_tile(tile.direction, first, tile.sample, tile.unit, sequences, steps, batch, F)
+    return tile
 
 
 @gluon.constexpr_function
 def _prefetch_ptx(vector: int) -> str:
     return f"{{ .reg .pred p; setp.ne.b32 p, ${2 * vector}, 0; @p prefetch.global.L2 [${vector}]; }}"
-
-
-@gluon.constexpr_function
-def _prefetch_operands(vector: int) -> str:
-    return ",".join(["=r"] * vector + ["l"] * vector + ["r"] * vector)
 
 
 @gluon.jit
@@ -185,5 +197,5 @@ def prefetch_each(at: gl.tensor, mask: gl.tensor, FIRST: gl.constexpr, COUNT: gl
     vector: gl.constexpr = at.type.layout.parent.size_per_thread[2]
     for k in gl.static_range(FIRST, FIRST + COUNT):
         operands = [at + k * F.hidden, mask.to(gl.int32)]
-        gl.inline_asm_elementwise(_prefetch_ptx(vector), _prefetch_operands(vector), operands, gl.int32, False, vector)
+        gl.inline_asm_elementwise(_prefetch_ptx(vector), constraints(vector, vector, vector), operands, gl.int32, False, vector)
     return (at,)

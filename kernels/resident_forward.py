@@ -12,9 +12,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from .arguments import Outputs, Parameters, Saved, Sequences
-from .exchange import CHUNK_WORDS, receive, send, slot
+from .exchange import CHUNK_VALUES, Inbox, open_inbox, peek, receive, send, slot
 from .resident_common import (
-    AHEAD,
     add_parts,
     allocate_each,
     as_right_operand,
@@ -29,37 +28,42 @@ from .resident_common import (
     prefetch_each,
     round_operands,
     summing_layout,
+    tile_at_turn,
 )
 from .step_forward import advance, record
-from .tiles import Tile, load_each, load_state, load_vectors, locate, of_direction, pointers, store_state, time_of, zeros
+from .tiles import load_each, load_state, load_vectors, locate, of_direction, pointers, store_state, time_of, zeros
 
 
 @gluon.jit
 def _send_h(
-    h: gl.tensor, tile: Tile, mailboxes: gl.tensor, mailbox: gl.tensor, message: gl.tensor, P: gl.constexpr
+    h: gl.tensor, mailboxes: gl.tensor, mailbox: gl.tensor, message: gl.tensor, P: gl.constexpr
 ) -> None:
     """A message is [chunks, samples, chunk]."""
-    at = slot(mailboxes, mailbox, message, P.chunks * CHUNK_WORDS)
-    at += tile.unit // P.chunk * CHUNK_WORDS + tile.unit % P.chunk + tile.sample * P.chunk
-    send(at, h, tile.length >= 0, message, h.type.layout.parent.size_per_thread[2])
+    vector: gl.constexpr = max(P.units // 32, 2 if P.packed else 1)
+    layout: gl.constexpr = gl.BlockedLayout([1, vector], [1, 32], [P.warps, 1], [1, 0])
+    sample, unit = indices(P.samples, P.units, layout)
+    unit += gl.program_id(0) % P.blocks * P.units
+    at = slot(mailboxes, mailbox, message, P.chunks * CHUNK_VALUES)
+    at += unit // P.chunk * CHUNK_VALUES + unit % P.chunk + sample * P.chunk
+    send(at, gl.convert_layout(h, layout), sample >= 0, message, vector)
 
 
 @gluon.jit
-def _receive_h(mailboxes: gl.tensor, mailbox: gl.tensor, message: gl.tensor, P: gl.constexpr) -> gl.tuple:
+def _inbox(mailboxes: gl.tensor, mailbox: gl.tensor, message: gl.tensor, P: gl.constexpr) -> Inbox:
     sample, column = indices(P.samples, P.chunk, gl.BlockedLayout([1, 4], [1, 32], [P.warps, 1], [1, 0]))
-    at = slot(mailboxes, mailbox, message, P.chunks * CHUNK_WORDS) + (sample * P.chunk + column)
-    return receive(at, gl.cdiv(P.blocks * P.units - column, P.chunk), message, P.chunks)
+    at = slot(mailboxes, mailbox, message, P.chunks * CHUNK_VALUES) + (sample * P.chunk + column)
+    return open_inbox(at, gl.cdiv(P.blocks * P.units - column, P.chunk), message)
 
 
 @gluon.jit
 def _multiply(
-    h: gl.tuple, weights: gl.tuple, buffers: gl.tuple, stored: gl.constexpr, cell: gl.constexpr, P: gl.constexpr
+    rounded: gl.tuple, weights: gl.tuple, buffers: gl.tuple, stored: gl.constexpr, cell: gl.constexpr, P: gl.constexpr
 ) -> gl.tuple:
     """From the chunks of h to each gate's recurrent part for the block's units."""
     operands, partials = buffers
     pieces, w_unscale = weights
     mma: gl.constexpr = mma_layout(P.forward_splits, P.warps)
-    h, unscale = round_operands(h, stored)
+    h, unscale = rounded
     for chunk in gl.static_range(P.chunks):
         operands[chunk].store(as_right_operand(h[chunk], P.forward_splits))
     h = [operand.load(gl.DotOperandLayout(1, mma, 2)) for operand in operands]
@@ -110,36 +114,47 @@ def resident_forward(
     message = 0
     for first in range(group * P.tiles * P.samples, batch, groups * P.tiles * P.samples):
         tiles, needed = make_tiles(direction, first, sample, unit, sequences, steps, batch, F, P)
-        states = [load_state(initial, tile, batch, F) for tile in tiles]
+        states = [load_state(initial, each, batch, F) for each in tiles]
         if P.blocks > 1:
-            for k in gl.static_range(P.tiles):
-                _send_h(states[k][0], tiles[k], mailboxes, mailbox + k, message, P)
+            for n in gl.static_range(P.tiles):
+                _send_h(states[n][0], mailboxes, mailbox + n, message, P)
+        if P.early:
+            peeked = peek(_inbox(mailboxes, mailbox, message, P), P.chunks)
 
         barrier()  # or the compiler puts one inside the time loop, for the sake of the code before it
-        for step in range(needed):
-            advanced = ()
-            for k in gl.static_range(P.tiles):  # one tile's h travels while the block works on the other
-                place = locate(tiles[k], time_of(step, needed, tiles[k], F), sequences, batch)
-                x = load_each(pointers(projected, place.row, tiles[k], F.gates, F), place.active, 0, F.gates, F)
-                h = _receive_h(mailboxes, mailbox + k, message, P) if P.blocks > 1 else states[k][:1]
-                products = _multiply(h, weights, (operands, partials), stored, cell, P)
-                state, values = advance(x, products, vectors, states[k], place, sequences, F)
-                if P.blocks > 1:
-                    _send_h(state[0], tiles[k], mailboxes, mailbox + k, message + 1, P)
-                record(values, tiles[k], place, sequences, outputs, saved, F)
-                soon = locate(tiles[k], time_of(gl.minimum(step + AHEAD, needed - 1), needed, tiles[k], F), sequences, batch)
-                prefetch_each(pointers(projected, soon.row, tiles[k], F.gates, F), soon.active, 0, F.gates, F)
-                advanced += (state,)
-            states = advanced
-            message += 1
+        for turn in range(needed * P.tiles):  # one tile's h travels while the block works on the others
+            step, k = turn // P.tiles, turn % P.tiles
+            tile = tile_at_turn(tiles, k, sequences, steps, batch, F, P)
+            place = locate(tile, time_of(step, needed, tile, F), sequences, batch)
+            x = load_each(pointers(projected, place.row, tile, F.gates, F), place.active, 0, F.gates, F)
+            if P.blocks > 1:
+                inbox = _inbox(mailboxes, mailbox + k, message + step, P)
+                h = receive(inbox, peeked if P.early else peek(inbox, P.chunks))
+            else:
+                h = states[0][:1]
+            rounded = round_operands(h, stored)
+            if P.early:
+                coming = _inbox(mailboxes, mailbox + (turn + 1) % P.tiles, message + (turn + 1) // P.tiles, P)
+                peeked = peek(coming, P.chunks)
+            products = _multiply(rounded, weights, (operands, partials), stored, cell, P)
+            state, values = advance(x, products, vectors, states[0], place, sequences, F)
+            if P.blocks > 1:
+                _send_h(state[0], mailboxes, mailbox + k, message + step + 1, P)
+            record(values, tile, place, sequences, outputs, saved, F)
+            if P.ahead > 0:
+                soon = locate(tile, time_of(gl.minimum(step + P.ahead, needed - 1), needed, tile, F), sequences, batch)
+                prefetch_each(pointers(projected, soon.row, tile, F.gates, F), soon.active, 0, F.gates, F)
+            states = states[1:] + (state,)
+        message += needed
 
-        for k in gl.static_range(P.tiles):
-            store_state(final, states[k], tiles[k], batch, F)
+        for n in gl.static_range(P.tiles):
+            store_state(final, states[n], tiles[n], batch, F)
             if sequences.lengths is not None and sequences.offsets is None:
-                nothing = zeros(tiles[k], F.states)
-                blank = (zeros(tiles[k], F.slots), nothing, nothing, zeros(tiles[k], F.gates))
+                nothing = zeros(tiles[n], F.states)
+                blank = (zeros(tiles[n], F.slots), nothing, nothing, zeros(tiles[n], F.gates))
                 for time in range(needed, steps):
-                    record(blank, tiles[k], locate(tiles[k], time, sequences, batch), sequences, outputs, saved, F)
+                    record(blank, tiles[n], locate(tiles[n], time, sequences, batch), sequences, outputs, saved, F)
             if P.blocks > 1 and first + groups * P.tiles * P.samples < batch:
-                _receive_h(mailboxes, mailbox + k, message, P)  # sends and receives must alternate
+                last = _inbox(mailboxes, mailbox + n, message, P)
+                receive(last, peek(last, P.chunks))  # sends and receives must alternate
         message += 1

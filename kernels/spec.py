@@ -1,6 +1,6 @@
 """What the host needs to know about each cell. The formulas are in `cells.py`; this file works without Triton."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,7 @@ class Stage:
     gates: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Cell:
     stages: tuple[Stage, ...]
     gate_names: tuple[str, ...]  # in the order of the weights' rows
@@ -23,23 +23,16 @@ class Cell:
     gradient_reads_h: bool = False
     saturates: bool = True  # pre-activations too large for float16 do not matter, so they can be saved in it
 
-    @property
-    def gates(self) -> int:
-        return len(self.gate_names)
+    gates: int = field(init=False)
+    slots: int = field(init=False)  # pre-activations for each hidden unit
+    vectors: int = field(init=False)  # biases and peephole weights for each hidden unit
+    carried: int = field(init=False)
 
-    @property
-    def slots(self) -> int:
-        """Pre-activations for each hidden unit."""
-        return self.gates + self.splits_last_gate
-
-    @property
-    def vectors(self) -> int:
-        """Biases and peephole weights for each hidden unit."""
-        return 2 * self.gates + self.peepholes
-
-    @property
-    def carried(self) -> int:
-        return len(self.state_names) + self.scratch_states
+    def __post_init__(self) -> None:
+        self.gates = len(self.gate_names)
+        self.slots = self.gates + self.splits_last_gate
+        self.vectors = 2 * self.gates + self.peepholes
+        self.carried = len(self.state_names) + self.scratch_states
 
 
 CELLS = {

@@ -86,12 +86,10 @@ def store_pre_gradients(d_pre: tl.tuple, tile: Tile, place: Place, gradients: Gr
 
 @triton.jit
 def store_vector_gradients(
-    d_pre: tl.tuple, d_peep: tl.tuple, tile: Tile, gradients: Gradients, ADD: tl.constexpr, F: tl.constexpr
+    d_pre: tl.tuple, d_peep: tl.tuple, tile: Tile, gradients: Gradients, add: tl.tensor, F: tl.constexpr
 ) -> None:
     at = pointers(gradients.vectors, tile.first, tile, 2 * F.all_gates + F.peepholes, F)
     parts = (d_pre[: F.gates], recurrent_slots(d_pre, F), d_peep)
     for k in tl.static_range(3):
-        values = parts[k]
-        if ADD:
-            values = add_each(values, load_each(at, tile.inside, k * F.all_gates + F.first_gate, len(values), F))
-        store_each(at, tile.inside, k * F.all_gates + F.first_gate, values, F)
+        found = load_each(at, tile.inside & add, k * F.all_gates + F.first_gate, len(parts[k]), F)
+        store_each(at, tile.inside, k * F.all_gates + F.first_gate, add_each(parts[k], found), F)

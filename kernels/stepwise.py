@@ -161,5 +161,5 @@ def stepwise_backward(
         d_pre, d_peep, d_state = retreat(fetched, vectors, d_state, tile, place, sequences, F)
         store_pre_gradients(d_pre, tile, place, gradients, F)
         if gradients.vectors is not None:
-            store_vector_gradients(d_pre, d_peep, tile, gradients, True, F)
+            store_vector_gradients(d_pre, d_peep, tile, gradients, step < steps - 1, F)
     store_state(d_before, d_state, tile, batch, F)

@@ -80,8 +80,7 @@ def _apply(path: str, call: Call, save: bool, observed: bool) -> Results:
 
 
 def _needs_gradients(call: Call) -> bool:
-    tensors = [call.x, call.h0, call.c0, *[tensor for weights in call.weights for tensor in weights]]
-    return torch.is_grad_enabled() and any([each is not None and each.requires_grad for each in tensors])
+    return torch.is_grad_enabled() and any([each.requires_grad for each in call.differentiable()])
 
 
 def _differentiable_operator(path: str, save: bool, *arguments: Any) -> list[Tensor]:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from . import functional, stack
+from .dispatch import leaves_to_torch
 from .kernels.call import Weights
+from .modules import read_parameters
 
 
 def _stock(forward: Any) -> Any:
@@ -22,9 +24,11 @@ class FusedCell(nn.RNNCellBase):
         raise NotImplementedError
 
     def _weights(self) -> Weights:
-        return Weights(self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
+        return Weights(*read_parameters(self, ("weight_ih", "weight_hh", "bias_ih", "bias_hh")))
 
     def _run(self, input: Tensor, hx: Any) -> Any:
+        if leaves_to_torch(input):
+            return self._stock_forward(input, hx)
         return stack.run_cell(self._cell(), input, hx, self._weights())
 
 

@@ -9,6 +9,9 @@ from torch import Tensor
 from .kernels.call import Weights
 from .kernels.spec import CELLS
 
+_STATES = ("hidden[0]", "hidden[1]")
+_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "weight_ch")
+
 
 def as_states(cell: str, hx: Any) -> tuple[Tensor, ...]:
     """h and c, h alone, or nothing."""
@@ -23,13 +26,12 @@ def as_states(cell: str, hx: Any) -> tuple[Tensor, ...]:
     return hx[0], hx[1]
 
 
-def _like(name: str, tensor: Tensor, shape: tuple[int, ...], x: Tensor) -> None:
+def _refuse(name: str, tensor: Tensor, shape: tuple[int, ...], x: Tensor) -> None:
     if tensor.shape != shape:
         raise RuntimeError(f"Expected {name} size {shape}, got {list(tensor.shape)}")
     if tensor.device != x.device:
         raise RuntimeError(f"input and {name} are not on the same device: {x.device} and {tensor.device}")
-    if tensor.dtype != x.dtype:
-        raise RuntimeError(f"input and {name} do not have the same dtype: {x.dtype} and {tensor.dtype}")
+    raise RuntimeError(f"input and {name} do not have the same dtype: {x.dtype} and {tensor.dtype}")
 
 
 def input_dtype(x: Tensor, weight: Tensor) -> None:
@@ -49,22 +51,19 @@ def weights_and_states(
     width, rows = hidden if first.w_hr is None else first.w_hr.shape[0], cell.gates * hidden
     if x.shape[-1] != features:
         raise RuntimeError(f"input.size(-1) must be equal to input_size. Expected {features}, got {x.shape[-1]}")
+    if (first.b_ih is None) != (first.b_hh is None):
+        raise RuntimeError("bias_ih and bias_hh must both be present, or neither")
     if hidden == 0 or features == 0:
         raise ValueError("input_size and hidden_size must be greater than zero")
+    dtype, device = x.dtype, x.device
+    expected = [(name, state, (*lead, size)) for name, state, size in zip(_STATES, states, (width, hidden), strict=False)]
     for index, each in enumerate(weights):
-        _like("weight_ih", each.w_ih, (rows, features if index < directions else directions * width), x)
-        _like("weight_hh", each.w_hh, (rows, width), x)
-        if each.b_ih is not None and each.b_hh is not None:
-            _like("bias_ih", each.b_ih, (rows,), x)
-            _like("bias_hh", each.b_hh, (rows,), x)
-        if each.w_hr is not None:
-            _like("weight_hr", each.w_hr, (width, hidden), x)
-        if each.peephole is not None:
-            _like("weight_ch", each.peephole, (cell.peepholes * hidden,), x)
-    if states:
-        _like("hidden[0]" if len(states) == 2 else "hidden", states[0], (*lead, width), x)
-    if len(states) == 2:
-        _like("hidden[1]", states[1], (*lead, hidden), x)
+        columns = features if index < directions else directions * width
+        shapes = (rows, columns), (rows, width), (rows,), (rows,), (width, hidden), (cell.peepholes * hidden,)
+        expected += zip(_WEIGHTS, each, shapes, strict=True)
+    for name, tensor, shape in expected:
+        if tensor is not None and (tensor.shape != shape or tensor.dtype != dtype or tensor.device != device):
+            _refuse(name, tensor, shape, x)
 
 
 def lengths(value: Any, batch: int, batched: bool) -> None:

@@ -12,6 +12,7 @@ from .kernels import device as kernel_device
 Backend = Literal["auto", "triton", "reference"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 KERNELS, ATEN, REFERENCE, ONNX = "kernels", "aten", "reference", "onnx"
+_rnn_settings = torch.backends.cudnn.rnn
 
 # For the whole process: a ContextVar breaks torch.compile's graph, and a thread-local would not reach the autograd
 # thread, where checkpointed layers run again.
@@ -46,6 +47,9 @@ class Route(NamedTuple):
     opaque: bool = False  # each layer is a single node of the graph, where the path would otherwise be inlined
 
 
+_FUSED = Route(KERNELS, "", opaque=True)
+
+
 def _constant_when_compiled(function: Function) -> Function:
     """What torch.compiler.assume_constant_result does, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -69,12 +73,19 @@ def _decide(backend: str, device: torch.device, dtype: torch.dtype, stock: bool,
     else:
         obstacle = kernel_device.obstacle(device, dtype)
     if obstacle is None:
-        return Route(KERNELS, "", opaque=True)
+        return _FUSED
     if backend == "triton":
         raise RuntimeError(f"lstm_triton cannot use its kernels: {obstacle}")
     if stock:
         return Route(ATEN, obstacle, opaque=opaque)
     return Route(REFERENCE, f"{obstacle}, and PyTorch has no operator for this call", opaque=opaque)
+
+
+def leaves_to_torch(input: object) -> bool:
+    """Whether a plain call of a stock layer can go to `torch.nn`'s own method, and so cost no more than it does."""
+    if _backend != "auto" or type(input) is not torch.Tensor or input.is_cuda or torch.compiler.is_compiling():
+        return False
+    return not (transforms_active() or torch._C._is_any_autocast_enabled() or torch.jit.is_tracing())
 
 
 def route(device: torch.device, dtype: torch.dtype, stock: bool, is_cell: bool) -> Route:
@@ -89,4 +100,4 @@ def _matmul_precision() -> str:
 
 def is_exact(dtype: torch.dtype, is_cell: bool) -> bool:
     """Whether this is float32 without TF32, by the setting that the `torch.nn` module follows."""
-    return dtype == torch.float32 and (_matmul_precision() if is_cell else torch.backends.cudnn.rnn.fp32_precision) != "tf32"
+    return dtype == torch.float32 and (_matmul_precision() if is_cell else _rnn_settings.fp32_precision) != "tf32"

@@ -1,6 +1,7 @@
 """`torch.nn`'s recurrent layers, with the forward pass replaced. Constructors and parameters are inherited."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,8 +9,17 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from . import functional, stack
+from .dispatch import leaves_to_torch
 from .kernels.call import Weights
 from .scripting import ScriptableWithOneState, ScriptableWithTwoStates
+
+_OWN_OPTIONS = {"lstm_peephole": "peephole=True", "gru_reset_before": "reset_after=False"}
+
+
+def read_parameters(module: nn.Module, names: Sequence[str]) -> list[Any]:
+    """By name on every call: any copy goes stale under parametrizations, pruning and weight drop."""
+    own = module._parameters  # ten times faster than getattr
+    return [own[name] if name in own else getattr(module, name) for name in names]
 
 
 class FusedLayer(nn.RNNBase):
@@ -20,7 +30,7 @@ class FusedLayer(nn.RNNBase):
 
     def _own_option(self) -> str:
         """The option in use that `torch.nn` lacks, if any."""
-        return {"lstm_peephole": "peephole=True", "gru_reset_before": "reset_after=False"}.get(self._cell(), "")
+        return _OWN_OPTIONS.get(self._cell(), "")
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, (super().extra_repr(), self._own_option())))
@@ -32,8 +42,7 @@ class FusedLayer(nn.RNNBase):
 
     def _unpack(self) -> tuple[stack.Options, list[Weights]]:
         options = stack.Options(self._cell(), 2 if self.bidirectional else 1, self.batch_first, self.dropout, self.training)
-        # By name on every call: `_flat_weights` goes stale under parametrizations, pruning and weight drop.
-        weights = [[getattr(self, name) for name in names] for names in self._all_weights]
+        weights = [read_parameters(self, names) for names in self._all_weights]
         return options, functional.name_weights(options.cell, weights, options.directions)
 
     def forward(
@@ -51,6 +60,8 @@ class FusedLayer(nn.RNNBase):
         reset: bools, shaped like the input less its features. Zeroes every layer's state before that step.
         trace: also return a dict of every step's gates and states.
         """
+        if lengths is reset is None and not trace and leaves_to_torch(input) and not self._own_option():
+            return super().forward(input, hx)
         options, weights = self._unpack()
         return stack.run(options, input, hx, weights, lengths, reset, trace)
 

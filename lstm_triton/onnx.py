@@ -27,7 +27,7 @@ def _reordered(tensors: list[Any], order: tuple[int, ...]) -> Tensor:
 
 
 def layer(call: Call) -> Results:
-    (lengths, offsets, reset), (steps, batch), first = call.sequences, call.sizes(), call.weights[0]
+    (lengths, offsets, reset), steps, batch, first = call.sequences, call.steps, call.batch, call.weights[0]
     if call.trace or offsets is not None or reset is not None or first.w_hr is not None:
         return reference.layer(call)  # ONNX has no node for these, so the loop is unrolled
     (operator, order, attributes), directions = _NODES[call.cell], len(call.weights)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import passes
 from .kernels.arguments import Sequences
-from .kernels.call import Call, Downstream, Needs, Results, Upstream, Weights, allocate_results
+from .kernels.call import Call, Downstream, Needs, Results, Upstream, Weights, allocate_results, make_call
 from .kernels.spec import CELLS
 
 _CALL = "str cell, bool exact, bool trace, Tensor x, Tensor? h0, Tensor? c0, Tensor? lengths, Tensor? offsets, Tensor? reset, Tensor?[] weights"
@@ -28,7 +28,7 @@ def unflatten_call(*arguments: Any) -> Call:
     cell, exact, trace, x, h0, c0, lengths, offsets, reset, flat = arguments
     size = len(Weights._fields)
     weights = [Weights(*flat[start : start + size]) for start in range(0, len(flat), size)]
-    return Call(cell, exact, trace, x, h0, c0, Sequences(lengths, offsets, reset), weights)
+    return make_call(cell, exact, trace, x, h0, c0, Sequences(lengths, offsets, reset), weights)
 
 
 def fill_absent(tensors: Iterable[Tensor | None], like: Tensor) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """A layer's forward and backward passes below autograd, on any path."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from .kernels.call import Call, Downstream, Needs, Results, Upstream
 from .kernels.spec import CELLS
 
 
+@cache
 def _kernels() -> Any:
     """Not imported with the package, which works without Triton."""
     from .kernels import layer
@@ -52,7 +54,7 @@ def recompute_backward(path: str, call: Call, upstream: Upstream, needs: Needs) 
         results = forward(path, call, False)
     pairs = zip((results.y, results.h_n, results.c_n, results.cells), upstream, strict=True)
     given = [(output, gradient) for output, gradient in pairs if output is not None and gradient is not None]
-    inputs = [each for each in (call.x, call.h0, call.c0, *sum(call.weights, ())) if each is not None]
+    inputs = call.differentiable()
     outputs, gradients = zip(*given, strict=True)
     found = torch.autograd.grad(outputs, inputs, gradients, create_graph=create_graph, materialize_grads=True)
     gradient_of = {id(tensor): gradient for tensor, gradient in zip(inputs, found, strict=True)}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import autograd
-from .kernels.call import Call, Results, Weights
+from .kernels.call import Call, Results, Weights, make_call
 from .kernels.gemms import precision
 
 
@@ -37,7 +37,7 @@ _matmul.register_autograd(_product_gradients, setup_context=_keep_operands)
 
 
 def _initial_features(call: Call, direction: int, h0: Tensor) -> Tensor:
-    (lengths, offsets, reset), (steps, batch), x = call.sequences, call.sizes(), call.x
+    (lengths, offsets, reset), steps, batch, x = call.sequences, call.steps, call.batch, call.x
     sample = torch.arange(batch, device=x.device)
     lengths = torch.full_like(sample, steps) if lengths is None else lengths.clamp(0, steps)
     first = (lengths - 1).clamp(min=0) * direction
@@ -58,7 +58,7 @@ def layer(path: str, call: Call) -> Results:
         if h0 is not None:
             w_ih = torch.cat([w_ih, *[w.w_hh if other == d else torch.zeros_like(w.w_hh) for other in directions]], 1)
         folded.append(Weights(w_ih, _matmul(w.w_hh, projections[d], call.exact), w.b_ih, w.b_hh, None, w.peephole))
-    results = autograd.layer(path, Call(call.cell, call.exact, call.trace, x, None, call.c0, call.sequences, folded))
+    results = autograd.layer(path, make_call(call.cell, call.exact, call.trace, x, None, call.c0, call.sequences, folded))
     assert results.y is not None
     m = results.y.flatten(0, -2).chunk(len(directions), 1)
     y = torch.cat([_matmul(m[d], projections[d].t(), call.exact) for d in directions], 1)

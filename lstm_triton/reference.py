@@ -1,14 +1,13 @@
 """The equations in plain PyTorch: slow, readable, and differentiable in every way that PyTorch offers."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from .kernels.arguments import Sequences
-from .kernels.call import Call, Results, Weights
+from .kernels.call import Call, Results, Weights, map_present
 
 State = tuple[Tensor, ...]
 # (W_ih x + b_ih, state, weights) -> (new state, gates)
@@ -70,7 +69,7 @@ def within(lengths: Tensor, steps: int) -> Tensor:
 
 
 def initial_state(call: Call) -> State:
-    w, batch = call.weights[0], call.sizes()[1]
+    w, batch = call.weights[0], call.batch
     lead = (batch,) if call.is_cell_step else (len(call.weights), batch)
     h = call.x.new_zeros(*lead, w.w_hh.shape[1]) if call.h0 is None else call.h0
     if not call.cell.startswith("lstm"):
@@ -109,8 +108,7 @@ def _packed(call: Call, lengths: Tensor, offsets: Tensor) -> Results:
 def layer(call: Call) -> Results:
     """One layer, in one or both directions. Padding in x must be finite."""
     if call.x.element_size() < 4:  # like the kernels, carry the state in float32
-        results: Iterable[Any] = layer(call.map(Tensor.float))
-        return Results._make(None if each is None else each.to(call.x.dtype) for each in results)
+        return Results(*map_present(lambda each: each.to(call.x.dtype), layer(call.map(Tensor.float))))
     lengths, offsets, _ = call.sequences
     if lengths is not None and offsets is not None:
         return _packed(call, lengths, offsets)

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from . import aten, autograd, checks, onnx, projection, reference
 from .dispatch import ATEN, ONNX, Route, is_exact, route
 from .kernels.arguments import Sequences
-from .kernels.call import Call, Results, Weights
+from .kernels.call import Call, Results, Weights, make_call
 from .kernels.spec import CELLS
 
 
@@ -35,10 +35,9 @@ class Prepared(NamedTuple):
 
 
 def _autocast(x: Tensor, states: Sequence[Tensor], weights: Sequence[Weights]) -> tuple[Any, ...]:
-    kind = x.device.type
-    if not (torch._C._is_any_autocast_enabled() and kind != "meta" and torch.is_autocast_enabled(kind)):
+    if not torch._C._is_any_autocast_enabled() or x.is_meta or not torch.is_autocast_enabled(x.device.type):
         return x, states, weights
-    dtype = torch.get_autocast_dtype(kind)
+    dtype = torch.get_autocast_dtype(x.device.type)
 
     def cast(tensor: Any) -> Any:
         eligible = tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64
@@ -132,9 +131,9 @@ def _run_layers(options: Options, p: Prepared, trace: bool) -> tuple[Tensor, lis
     for index in range(layers):
         if index and options.dropout and options.training:
             x = torch.nn.functional.dropout(x, options.dropout)
-        h0, c0 = [*[each[index] for each in initial], None, None][:2]
-        weights = list(p.weights[index * directions : (index + 1) * directions])
-        results.append(_run_layer(p.route, Call(options.cell, p.exact, trace, x.contiguous(), h0, c0, p.sequences, weights)))
+        h0, c0, *_ = *[each[index] for each in initial], None, None
+        weights = p.weights[index * directions : (index + 1) * directions]
+        results.append(_run_layer(p.route, make_call(options.cell, p.exact, trace, x.contiguous(), h0, c0, p.sequences, weights)))
         x = results[-1].y
     finals = [[each.h_n for each in results], [each.c_n for each in results]][: len(cell.state_names)]
     return x, [each[0] if layers == 1 else torch.cat(each) for each in finals], _collect_trace(options, results) if trace else {}
@@ -201,8 +200,8 @@ def prepare_cell(cell: str, input: Tensor, hx: Any, weights: Weights) -> Prepare
 
 def run_cell(cell: str, input: Tensor, hx: Any, weights: Weights) -> Any:
     p = prepare_cell(cell, input, hx, weights)
-    h0, c0 = [*p.states, None, None][:2]
-    call = Call(cell, p.exact, False, p.x, h0, c0, p.sequences, list(p.weights))
+    h0, c0, *_ = *p.states, None, None
+    call = make_call(cell, p.exact, False, p.x, h0, c0, p.sequences, p.weights)
     with _without_autocast(p):
         results = _run_layer(p.route, call)
     finals = [each.squeeze(0).clone() if input.dim() == 1 else each for each in results[1:3] if each is not None]
