@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 class Form(NamedTuple):
-    """The compile-time facts about one stage of one layer. In a kernel it is F, with the formulas `step` and `gradient`."""
+    """The compile-time facts about a layer's stage. In a kernel it is F, with the formulas `step` and `gradient`."""
 
     hidden: int
     directions: int

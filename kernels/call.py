@@ -52,7 +52,7 @@ class Call(NamedTuple):
         """With `function` applied to each differentiable tensor."""
         x, h0, c0 = map_present(function, (self.x, self.h0, self.c0))
         weights = [Weights(*map_present(function, each)) for each in self.weights]
-        return Call(*self[:3], x, h0, c0, self.sequences, weights, *self[8:])
+        return self._replace(x=x, h0=h0, c0=c0, weights=weights)
 
 
 def make_call(
@@ -71,7 +71,9 @@ def make_call(
     else:
         steps, batch = shape[0] if len(shape) == 3 else 1, shape[-2]
     hidden = weights[0].w_hh.shape[0] // CELLS[cell].gates
-    return Call(cell, exact, trace, x, h0, c0, sequences, weights, steps, batch, hidden, len(shape) == 2 and offsets is None)
+    return Call(
+        cell, exact, trace, x, h0, c0, sequences, weights, steps, batch, hidden, len(shape) == 2 and offsets is None
+    )
 
 
 def map_present(function: Callable[[Tensor], Tensor], tensors: Iterable[Tensor | None]) -> list[Any]:
@@ -132,5 +134,7 @@ def allocate_results(call: Call, save: bool) -> Results:
     pre = empty(*rows, cell.slots * width, dtype=torch.float16 if cell.saturates and not call.exact else torch.float32)
     follows_output = not cell.gradient_reads_h and call.sequences.lengths is None and call.sequences.reset is None
     operand = None if follows_output else empty(*rows, len(cell.stages) * width)
-    others = empty(*rows, len(cell.stages) * (cell.carried - 1) * width, dtype=torch.float32) if cell.carried > 1 else None
+    others = (
+        empty(*rows, len(cell.stages) * (cell.carried - 1) * width, dtype=torch.float32) if cell.carried > 1 else None
+    )
     return Results(y, h_n, c_n, gates, cells, pre, operand, others)

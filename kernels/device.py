@@ -43,9 +43,22 @@ def _multiprocessors(driver: Any, device: torch.device) -> int:
         return int(driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"])
 
 
+def multiprocessors(device: torch.device) -> int:
+    return _multiprocessors(active_driver(), device)
+
+
 def plan_for(call: Call) -> Plan:
-    sms = _multiprocessors(active_driver(), call.x.device)
-    return make_plan(call.cell, call.hidden, call.batch, len(call.weights), call.steps == 1, call.exact, call.x.element_size() == 2, sms)
+    sms = multiprocessors(call.x.device)
+    return make_plan(
+        call.cell,
+        call.hidden,
+        call.batch,
+        len(call.weights),
+        call.steps == 1,
+        call.exact,
+        call.x.element_size() == 2,
+        sms,
+    )
 
 
 @cache

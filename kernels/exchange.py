@@ -117,7 +117,9 @@ def peek(inbox: Inbox, CHUNKS: gl.constexpr) -> gl.tuple:
     width: gl.constexpr = dtype.primitive_bitwidth // 8
     asm: gl.constexpr = _peek_ptx(CHUNKS, width, width * CHUNK_VALUES)
     operands = [inbox.at, inbox.tag, inbox.wanted]
-    return gl.inline_asm_elementwise(asm, constraints(width * CHUNKS, 4, 8), operands, (inbox.at.dtype.element_ty,) * CHUNKS, False, 4)
+    return gl.inline_asm_elementwise(
+        asm, constraints(width * CHUNKS, 4, 8), operands, (inbox.at.dtype.element_ty,) * CHUNKS, False, 4
+    )
 
 
 @gluon.jit
@@ -129,5 +131,10 @@ def receive(inbox: Inbox, peeked: gl.tuple) -> gl.tuple:
     asm: gl.constexpr = _await_ptx(CHUNKS, width, width * CHUNK_VALUES, TRIES)
     operands = (inbox.at.to(gl.int64), inbox.tag) + peeked
     return gl.inline_asm_elementwise(
-        asm, constraints(width * CHUNKS, 4, 4 + width * CHUNKS), operands, (inbox.at.dtype.element_ty,) * CHUNKS, False, 4
+        asm,
+        constraints(width * CHUNKS, 4, 4 + width * CHUNKS),
+        operands,
+        (inbox.at.dtype.element_ty,) * CHUNKS,
+        False,
+        4,
     )

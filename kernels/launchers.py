@@ -74,8 +74,10 @@ def _variants(call: Call, plan: Plan, features: int = 0) -> _Variants:
 
 def _parameters(call: Call) -> Parameters:
     _, w_hh, b_ih, b_hh, _, peephole = zip(*call.weights, strict=True)
-    biases = (None, None) if b_ih[0] is None else (b_ih, b_hh)
-    return Parameters(w_hh, *biases, None if peephole[0] is None else peephole)
+    biased = b_ih[0] is not None
+    return Parameters(
+        w_hh, b_ih if biased else None, b_hh if biased else None, None if peephole[0] is None else peephole
+    )
 
 
 def _launch_resident(variant: Variant, call: Call, plan: Plan, all_to_all: bool, *tensors: Any) -> None:
@@ -148,7 +150,9 @@ def run_forward(call: Call, plan: Plan, results: Results) -> None:
     _launch_steps(variants, _step_order(call), call, plan, (project(call), None, *inputs), initial, final, buffers)
 
 
-def run_backward(call: Call, plan: Plan, results: Results, d_final: State, d_initial: State, gradients: Gradients) -> None:
+def run_backward(
+    call: Call, plan: Plan, results: Results, d_final: State, d_initial: State, gradients: Gradients
+) -> None:
     inputs, buffers = (_parameters(call), call.sequences), (Saved(*results[-3:]), gradients)
     given, wanted, variants = _state(call, *d_final), _state(call, *d_initial), _variants(call, plan).backward
     if isinstance(plan.tiling, Resident):

@@ -127,7 +127,7 @@ def _as_left_operand(w: gl.tensor, SPLITS: gl.constexpr, P: gl.constexpr) -> gl.
 def hold_weights(
     w_hh: gl.tensor, unit0: gl.tensor, SPLITS: gl.constexpr, TRANSPOSE: gl.constexpr, F: gl.constexpr, P: gl.constexpr
 ) -> gl.tuple:
-    """The rows of W_hh for the block's units as left operands, one for each piece, and the factor that unscales them."""
+    """The rows of W_hh for the block's units as left operands, one a piece, and the factor that unscales them."""
     stored: gl.constexpr = w_hh.dtype.element_ty
     PIECES: gl.constexpr = P.chunks * F.gates
     # As many loads in flight as 64 registers hold. With fewer, short sequences wait on them; more would spill.
@@ -176,7 +176,13 @@ def make_tiles(
 
 @gluon.jit
 def tile_at_turn(
-    tiles: gl.tuple, k: gl.tensor, sequences: Sequences, steps: gl.tensor, batch: gl.tensor, F: gl.constexpr, P: gl.constexpr
+    tiles: gl.tuple,
+    k: gl.tensor,
+    sequences: Sequences,
+    steps: gl.tensor,
+    batch: gl.tensor,
+    F: gl.constexpr,
+    P: gl.constexpr,
 ) -> Tile:
     """Worked out anew: unrolling the turns would keep every tile's addresses in registers."""
     tile = tiles[0]
@@ -192,10 +198,14 @@ def _prefetch_ptx(vector: int) -> str:
 
 
 @gluon.jit
-def prefetch_each(at: gl.tensor, mask: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr, F: gl.constexpr) -> gl.tuple:
+def prefetch_each(
+    at: gl.tensor, mask: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr, F: gl.constexpr
+) -> gl.tuple:
     """Like `load_each`, but only as far as L2. It takes no registers, and no poll has to queue behind it."""
     vector: gl.constexpr = at.type.layout.parent.size_per_thread[2]
     for k in gl.static_range(FIRST, FIRST + COUNT):
         operands = [at + k * F.hidden, mask.to(gl.int32)]
-        gl.inline_asm_elementwise(_prefetch_ptx(vector), constraints(vector, vector, vector), operands, gl.int32, False, vector)
+        gl.inline_asm_elementwise(
+            _prefetch_ptx(vector), constraints(vector, vector, vector), operands, gl.int32, False, vector
+        )
     return (at,)

@@ -35,9 +35,7 @@ from .tiles import load_each, load_state, load_vectors, locate, of_direction, po
 
 
 @gluon.jit
-def _send_h(
-    h: gl.tensor, mailboxes: gl.tensor, mailbox: gl.tensor, message: gl.tensor, P: gl.constexpr
-) -> None:
+def _send_h(h: gl.tensor, mailboxes: gl.tensor, mailbox: gl.tensor, message: gl.tensor, P: gl.constexpr) -> None:
     """A message is [chunks, samples, chunk]."""
     vector: gl.constexpr = max(P.units // 32, 2 if P.packed else 1)
     layout: gl.constexpr = gl.BlockedLayout([1, vector], [1, 32], [P.warps, 1], [1, 0])

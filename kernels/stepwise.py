@@ -47,7 +47,13 @@ def _dot(a: tl.tensor, w: tl.tensor, total: tl.tensor, F: tl.constexpr) -> tl.te
 
 @triton.jit
 def _gate_products(
-    rows: tl.tensor, weights: tl.tensor, WIDTH: tl.constexpr, tile: Tile, valid: tl.tensor, F: tl.constexpr, P: tl.constexpr
+    rows: tl.tensor,
+    weights: tl.tensor,
+    WIDTH: tl.constexpr,
+    tile: Tile,
+    valid: tl.tensor,
+    F: tl.constexpr,
+    P: tl.constexpr,
 ) -> tl.tuple:
     """rows[samples, WIDTH] @ weights[the tile's units of a gate, WIDTH]^T, for each of the stage's gates."""
     totals = zeros(tile, F.gates)

@@ -26,7 +26,7 @@ def _forward(path: str, call: Call, save: bool, observed: bool) -> Results:
 def _weight_gradients(call: Call, downstream: Downstream) -> list[Tensor | None]:
     """In the order of the flattened weights."""
     cell, directions = CELLS[call.cell], len(call.weights)
-    vectors: list[Tensor | None] = [None] * 3 * directions
+    vectors: list[Tensor | None] = [None] * (3 * directions)
     if downstream.vectors is not None:
         sizes = [count * call.hidden for count in (cell.gates, cell.gates, cell.peepholes)]
         vectors = list(downstream.vectors.split_with_sizes(sizes * directions))
@@ -59,7 +59,8 @@ class Layer(torch.autograd.Function):
         (path, _, observed), (y, *saved), wanted = ctx.options[:3], ctx.saved_tensors, ctx.needs_input_grad
         call = operators.unflatten_call(*ctx.options[3:], *saved[3:9], saved[9:])
         results = Results(y, call.x, None, None, None, *saved[:3])  # h_n is not read
-        upstream, needs = Upstream(*given[:3], given[4]), Needs(*wanted[1:4], any(wanted[7:]))
+        upstream = Upstream(given[0], given[1], given[2], given[4])
+        needs = Needs(wanted[1], wanted[2], wanted[3], any(wanted[7:]))
         present = [each for each in upstream if each is not None]
         if not present:
             return (None,) * len(wanted)

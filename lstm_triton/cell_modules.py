@@ -1,7 +1,7 @@
 """`torch.nn`'s cells, with both matmuls and the update in one launch."""
 
 from types import FunctionType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,8 @@ def _stock(forward: Any) -> Any:
 
 class FusedCell(nn.RNNCellBase):
     """What `LSTMCell`, `GRUCell` and `RNNCell` share."""
+
+    _stock_forward: ClassVar[Any]
 
     def _cell(self) -> str:
         raise NotImplementedError

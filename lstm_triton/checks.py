@@ -43,7 +43,12 @@ def input_dtype(x: Tensor, weight: Tensor) -> None:
 
 
 def weights_and_states(
-    cell_name: str, x: Tensor, weights: Sequence[Weights], directions: int, states: Sequence[Tensor], lead: tuple[int, ...]
+    cell_name: str,
+    x: Tensor,
+    weights: Sequence[Weights],
+    directions: int,
+    states: Sequence[Tensor],
+    lead: tuple[int, ...],
 ) -> None:
     """The kernels trust every shape, so every weight is checked too. `lead` is a state's shape less its width."""
     cell, first = CELLS[cell_name], weights[0]
@@ -56,7 +61,9 @@ def weights_and_states(
     if hidden == 0 or features == 0:
         raise ValueError("input_size and hidden_size must be greater than zero")
     dtype, device = x.dtype, x.device
-    expected = [(name, state, (*lead, size)) for name, state, size in zip(_STATES, states, (width, hidden), strict=False)]
+    expected: list[tuple[str, Tensor | None, tuple[int, ...]]] = [
+        (name, state, (*lead, size)) for name, state, size in zip(_STATES, states, (width, hidden), strict=False)
+    ]
     for index, each in enumerate(weights):
         columns = features if index < directions else directions * width
         shapes = (rows, columns), (rows, width), (rows,), (rows,), (width, hidden), (cell.peepholes * hidden,)

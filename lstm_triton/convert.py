@@ -40,7 +40,9 @@ def _swap(model: nn.Module, classes: dict[type, type], done: tuple[type, ...], v
         if _own_class(module) in classes:
             _set_class(module, classes[_own_class(module)])
         elif isinstance(module, tuple(classes)) and not isinstance(module, done):
-            message = f"{verb} left {name or 'the model'} alone: {type(module).__name__} is a subclass with its own code"
+            message = (
+                f"{verb} left {name or 'the model'} alone: {type(module).__name__} is a subclass with its own code"
+            )
             warnings.warn(message, stacklevel=3)
 
 

@@ -12,7 +12,7 @@ from .kernels import device as kernel_device
 Backend = Literal["auto", "triton", "reference"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 KERNELS, ATEN, REFERENCE, ONNX = "kernels", "aten", "reference", "onnx"
-_rnn_settings = torch.backends.cudnn.rnn
+rnn_settings: Any = torch.backends.cudnn.rnn
 
 # For the whole process: a ContextVar breaks torch.compile's graph, and a thread-local would not reach the autograd
 # thread, where checkpointed layers run again.
@@ -57,7 +57,9 @@ def _constant_when_compiled(function: Function) -> Function:
 
 
 @_constant_when_compiled  # which also keeps Dynamo from answering `is_exporting`: torch 2.11 says yes under compile
-def _decide(backend: str, device: torch.device, dtype: torch.dtype, stock: bool, is_cell: bool, compiling: bool) -> Route:
+def _decide(
+    backend: str, device: torch.device, dtype: torch.dtype, stock: bool, is_cell: bool, compiling: bool
+) -> Route:
     if transforms_active():
         return Route(REFERENCE, "torch.func and forward-mode AD need plain PyTorch")
     exporting = torch.compiler.is_exporting()
@@ -100,4 +102,4 @@ def _matmul_precision() -> str:
 
 def is_exact(dtype: torch.dtype, is_cell: bool) -> bool:
     """Whether this is float32 without TF32, by the setting that the `torch.nn` module follows."""
-    return dtype == torch.float32 and (_matmul_precision() if is_cell else _rnn_settings.fp32_precision) != "tf32"
+    return dtype == torch.float32 and (_matmul_precision() if is_cell else rnn_settings.fp32_precision) != "tf32"

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from . import stack
 from .cell_modules import FusedCell
 from .dispatch import KERNELS
-from .kernels.call import Call, make_call
+from .kernels.call import make_call
 from .kernels.device import plan_for
 from .kernels.plan import Plan
 from .modules import FusedLayer
@@ -50,5 +50,7 @@ def explain(
         return Explanation(p.route.path, p.route.reason, precision)
     if p.x.dtype == torch.float32:
         precision = "exact float32" if p.exact else "float32 at TF32 accuracy"
-    plan = plan_for(make_call(options.cell, p.exact, trace, p.x, None, None, p.sequences, list(p.weights[: options.directions])))
+    plan = plan_for(
+        make_call(options.cell, p.exact, trace, p.x, None, None, p.sequences, list(p.weights[: options.directions]))
+    )
     return Explanation(plan.family, plan.reason, precision, plan)

@@ -49,7 +49,9 @@ def name_weights(cell: str, weights: Sequence[Sequence[Tensor]], directions: int
     if not weights or len(weights) % directions or isinstance(weights[0], Tensor):
         raise ValueError("weights must hold a list of tensors for each layer and direction, like all_weights")
     count = len(weights[0]) - peephole
-    if count not in ((2, 3, 4, 5) if cell.startswith("lstm") else (2, 4)) or any([len(w) != len(weights[0]) for w in weights]):
+    if count not in ((2, 3, 4, 5) if cell.startswith("lstm") else (2, 4)) or any(
+        [len(w) != len(weights[0]) for w in weights]
+    ):
         raise ValueError(f"cannot make a layer of each of these numbers of weights: {[len(w) for w in weights]}")
     return [
         Weights(

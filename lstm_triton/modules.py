@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
@@ -41,7 +40,9 @@ class FusedLayer(nn.RNNBase):
         return self
 
     def _unpack(self) -> tuple[stack.Options, list[Weights]]:
-        options = stack.Options(self._cell(), 2 if self.bidirectional else 1, self.batch_first, self.dropout, self.training)
+        options = stack.Options(
+            self._cell(), 2 if self.bidirectional else 1, self.batch_first, self.dropout, self.training
+        )
         weights = [read_parameters(self, names) for names in self._all_weights]
         return options, functional.name_weights(options.cell, weights, options.directions)
 

@@ -31,18 +31,31 @@ def layer(call: Call) -> Results:
     if call.trace or offsets is not None or reset is not None or first.w_hr is not None:
         return reference.layer(call)  # ONNX has no node for these, so the loop is unrolled
     (operator, order, attributes), directions = _NODES[call.cell], len(call.weights)
-    attributes = {**attributes, "hidden_size": call.hidden, "direction": "bidirectional" if directions == 2 else "forward"}
+    attributes = {
+        **attributes,
+        "hidden_size": call.hidden,
+        "direction": "bidirectional" if directions == 2 else "forward",
+    }
     if call.cell == "rnn_relu":
         attributes["activations"] = ["Relu"] * directions
     w_ih, w_hh, b_ih, b_hh, _, peephole = map(list, zip(*call.weights, strict=True))
     bias = None if first.b_ih is None else torch.cat([_reordered(b_ih, order), _reordered(b_hh, order)], 1)
     lengths = None if lengths is None else lengths.clamp(0, steps)
     state = reference.initial_state(call)
-    inputs = [call.x, _reordered(w_ih, order), _reordered(w_hh, order), bias, None if lengths is None else lengths.int(), *state]
+    inputs = [
+        call.x,
+        _reordered(w_ih, order),
+        _reordered(w_hh, order),
+        bias,
+        None if lengths is None else lengths.int(),
+        *state,
+    ]
     if first.peephole is not None:
         inputs.append(_reordered(peephole, _PEEPHOLE_ORDER))
     shapes = [[steps, directions, batch, call.hidden], *[list(each.shape) for each in state]]
-    y, *finals = torch.onnx.ops.symbolic_multi_out(operator, inputs, attributes, dtypes=[call.x.dtype] * len(shapes), shapes=shapes)
+    y, *finals = torch.onnx.ops.symbolic_multi_out(
+        operator, inputs, attributes, dtypes=[call.x.dtype] * len(shapes), shapes=shapes
+    )
     if lengths is not None:  # ONNX gives an empty sequence zeros, not its initial state
         finals = [torch.where(lengths[:, None] > 0, final, given) for final, given in zip(finals, state, strict=True)]
     return Results(y.transpose(1, 2).flatten(2), *finals)

@@ -14,7 +14,10 @@ from .kernels.arguments import Sequences
 from .kernels.call import Call, Downstream, Needs, Results, Upstream, Weights, allocate_results, make_call
 from .kernels.spec import CELLS
 
-_CALL = "str cell, bool exact, bool trace, Tensor x, Tensor? h0, Tensor? c0, Tensor? lengths, Tensor? offsets, Tensor? reset, Tensor?[] weights"
+_CALL = (
+    "str cell, bool exact, bool trace, Tensor x, Tensor? h0, Tensor? c0, "
+    "Tensor? lengths, Tensor? offsets, Tensor? reset, Tensor?[] weights"
+)
 library = torch.library.Library("lstm_triton", "DEF")
 library.define(f"layer_forward(str path, bool save, {_CALL}) -> Tensor[]")
 library.define(f"layer_backward(str path, Tensor?[] results, Tensor?[] upstream, bool[] needs, {_CALL}) -> Tensor[]")
@@ -55,7 +58,9 @@ def _backward(path: str, results: list[Any], upstream: list[Any], needs: list[bo
     return fill_absent([*singles, *matrices], call.x)
 
 
-def _backward_fake(path: str, results: list[Any], upstream: list[Any], needs: list[bool], *arguments: Any) -> list[Tensor]:
+def _backward_fake(
+    path: str, results: list[Any], upstream: list[Any], needs: list[bool], *arguments: Any
+) -> list[Tensor]:
     call = unflatten_call(*arguments)
     like = [tensor if needed else None for tensor, needed in zip((call.x, call.h0, call.c0), needs, strict=False)]
     vectors, matrices = None, []

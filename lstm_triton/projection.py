@@ -58,7 +58,9 @@ def layer(path: str, call: Call) -> Results:
         if h0 is not None:
             w_ih = torch.cat([w_ih, *[w.w_hh if other == d else torch.zeros_like(w.w_hh) for other in directions]], 1)
         folded.append(Weights(w_ih, _matmul(w.w_hh, projections[d], call.exact), w.b_ih, w.b_hh, None, w.peephole))
-    results = autograd.layer(path, make_call(call.cell, call.exact, call.trace, x, None, call.c0, call.sequences, folded))
+    results = autograd.layer(
+        path, make_call(call.cell, call.exact, call.trace, x, None, call.c0, call.sequences, folded)
+    )
     assert results.y is not None
     m = results.y.flatten(0, -2).chunk(len(directions), 1)
     y = torch.cat([_matmul(m[d], projections[d].t(), call.exact) for d in directions], 1)

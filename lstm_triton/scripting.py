@@ -18,7 +18,8 @@ class Scriptable(nn.RNNBase):
             count = self.num_layers * (2 if self.bidirectional else 1)
             widths = [self.proj_size if self.proj_size > 0 else self.hidden_size, self.hidden_size]
             state = [x.new_zeros(count, batch, width) for width in widths]
-        options = (self._flat_weights, self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
+        weights: list[Tensor] = self._flat_weights  # type: ignore[assignment]
+        options = (weights, self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
         if self.mode == "LSTM":
             if batch_sizes is None:
                 y, h, c = torch.lstm(x, state, *options, False)

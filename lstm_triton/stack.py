@@ -133,10 +133,16 @@ def _run_layers(options: Options, p: Prepared, trace: bool) -> tuple[Tensor, lis
             x = torch.nn.functional.dropout(x, options.dropout)
         h0, c0, *_ = *[each[index] for each in initial], None, None
         weights = p.weights[index * directions : (index + 1) * directions]
-        results.append(_run_layer(p.route, make_call(options.cell, p.exact, trace, x.contiguous(), h0, c0, p.sequences, weights)))
+        results.append(
+            _run_layer(p.route, make_call(options.cell, p.exact, trace, x.contiguous(), h0, c0, p.sequences, weights))
+        )
         x = results[-1].y
     finals = [[each.h_n for each in results], [each.c_n for each in results]][: len(cell.state_names)]
-    return x, [each[0] if layers == 1 else torch.cat(each) for each in finals], _collect_trace(options, results) if trace else {}
+    return (
+        x,
+        [each[0] if layers == 1 else torch.cat(each) for each in finals],
+        _collect_trace(options, results) if trace else {},
+    )
 
 
 def _collect_trace(options: Options, results: list[Any]) -> dict[str, Tensor]:
@@ -153,13 +159,17 @@ def _collect_trace(options: Options, results: list[Any]) -> dict[str, Tensor]:
     return trace
 
 
-def _run_stock(options: Options, p: Prepared, batch_sizes: Tensor | None) -> tuple[Tensor, list[Tensor], dict[str, Tensor]]:
+def _run_stock(
+    options: Options, p: Prepared, batch_sizes: Tensor | None
+) -> tuple[Tensor, list[Tensor], dict[str, Tensor]]:
     states, first = p.states, p.weights[0]
     if not states:
         batch = p.x.shape[1] if batch_sizes is None else int(batch_sizes[0])
         widths = (first.w_hh.shape[1], first.w_hh.shape[0] // 4)[: len(CELLS[options.cell].state_names)]
         states = [p.x.new_zeros(len(p.weights), batch, width) for width in widths]
-    y, *finals = aten.stack(options.cell, p.x, batch_sizes, states, p.weights, options.directions, options.dropout, options.training)
+    y, *finals = aten.stack(
+        options.cell, p.x, batch_sizes, states, p.weights, options.directions, options.dropout, options.training
+    )
     return y, finals, {}
 
 
@@ -178,7 +188,10 @@ def run(
         if input.unsorted_indices is not None:
             finals = [each.index_select(1, input.unsorted_indices) for each in finals]
     elif input.dim() == 2:
-        output, finals = y.squeeze(1), [each.squeeze(1).clone() for each in finals]  # a view cannot be detached in place
+        output, finals = (
+            y.squeeze(1),
+            [each.squeeze(1).clone() for each in finals],
+        )  # a view cannot be detached in place
         traced = {name: each.squeeze(2) for name, each in traced.items()}
     elif options.batch_first:
         output, traced = y.transpose(0, 1), {name: each.transpose(1, 2) for name, each in traced.items()}
@@ -195,7 +208,14 @@ def prepare_cell(cell: str, input: Tensor, hx: Any, weights: Weights) -> Prepare
         checks.weights_and_states(cell, x, cast, 1, states, x.shape[:-1])
     if x.dim() == 1:
         x, states = x.unsqueeze(0), [each.unsqueeze(0) for each in states]
-    return Prepared(route(x.device, x.dtype, cell in aten.STOCK_CELLS, True), is_exact(x.dtype, True), x, states, cast, Sequences(None, None, None))
+    return Prepared(
+        route(x.device, x.dtype, cell in aten.STOCK_CELLS, True),
+        is_exact(x.dtype, True),
+        x,
+        states,
+        cast,
+        Sequences(None, None, None),
+    )
 
 
 def run_cell(cell: str, input: Tensor, hx: Any, weights: Weights) -> Any:

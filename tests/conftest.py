@@ -8,7 +8,9 @@ from support import ON_GPU
 import lstm_triton
 from lstm_triton.kernels import device as kernel_device
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -50,7 +52,7 @@ def few_sms(kernels, simulator, monkeypatch):
     """Shrinks the device, so that small batches reach the plans of large ones."""
 
     def shrink(count):
-        monkeypatch.setattr(kernel_device, "_multiprocessors", lambda driver, device: count)
+        monkeypatch.setattr(kernel_device, "multiprocessors", lambda device: count)
         if simulator:
             monkeypatch.setattr(simulator, "sms", count)
 

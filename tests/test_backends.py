@@ -14,7 +14,9 @@ from lstm_triton.measure.accuracy import evaluate, rnn_tf32
 
 
 def run_python(code):
-    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=120
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -94,7 +96,8 @@ def test_importing_is_light():
 import sys, torch
 before = set(sys.modules)
 import lstm_triton
-print([name for name in set(sys.modules) - before if name.startswith(("triton", "torch._dynamo"))], torch.cuda.is_initialized())
+heavy = [name for name in set(sys.modules) - before if name.startswith(("triton", "torch._dynamo"))]
+print(heavy, torch.cuda.is_initialized())
 """
     assert run_python(code) == "[] False\n"
 

@@ -51,7 +51,9 @@ def test_modules(kind, backend, extras, device):
 def test_a_module_without_the_flag_runs_outside_the_graph(device):
     module = make("lstm", 20, device=device)
     x = sequence(module, 4, 3)
-    torch.testing.assert_close(torch.compile(lambda x: module(x * 2)[0] + 1, backend="aot_eager")(x), module(x * 2)[0] + 1)
+    torch.testing.assert_close(
+        torch.compile(lambda x: module(x * 2)[0] + 1, backend="aot_eager")(x), module(x * 2)[0] + 1
+    )
 
 
 def test_cells(device):
@@ -62,14 +64,20 @@ def test_cells(device):
 
 def test_autocast_and_no_grad(device):
     module = make("lstm", 20, device=device)
-    x, compiled = sequence(module, 4, 3), torch.compile(lstm_triton.functional.lstm, backend="aot_eager", fullgraph=True)
+    x, compiled = (
+        sequence(module, 4, 3),
+        torch.compile(lstm_triton.functional.lstm, backend="aot_eager", fullgraph=True),
+    )
     with torch.autocast(device, torch.bfloat16), torch.no_grad():
         torch.testing.assert_close(compiled(x, module.all_weights), module(x))
 
 
 def test_compiled_code_follows_the_backend_and_the_tf32_setting(launches):
     module = make("lstm", 20)
-    x, compiled = sequence(module, 2, 3), torch.compile(lstm_triton.functional.lstm, backend="aot_eager", fullgraph=True)
+    x, compiled = (
+        sequence(module, 2, 3),
+        torch.compile(lstm_triton.functional.lstm, backend="aot_eager", fullgraph=True),
+    )
     compiled(x, module.all_weights)
     with lstm_triton.use_backend("reference"):
         compiled(x, module.all_weights)
@@ -101,14 +109,13 @@ class Recorder(TorchDispatchMode):
 def test_opcheck(kind, device):
     module = make(kind, 20, device=device, bidirectional=True)
     x, hx = sequence(module, 3, 2), state(module, 2)
-    with Recorder() as recorder:
-        compiled = lambda: evaluate(module, x, hx)  # noqa: E731
-        with pytest.MonkeyPatch.context() as patch:  # the fallback only uses the operators when it is compiled
-            patch.setattr(torch.compiler, "is_compiling", lambda: True)
-            compiled()
+    with Recorder() as recorder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.compiler, "is_compiling", lambda: True)  # only then does the fallback use the operators
+        evaluate(module, x, hx)
     operators = dict(recorder.calls)
     assert {"layer_forward", "layer_backward"} <= {each._opname for each in operators}
     for operator, args in operators.items():
-        differentiable = operator._opname != "layer_backward"
-        args = torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(differentiable), args)  # noqa: B023
+        args = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)
+        if operator._opname != "layer_backward":
+            torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.requires_grad_, args)
         torch.library.opcheck(operator, args)

@@ -54,7 +54,11 @@ def test_script_with_packed_input_and_cells(device):
     class Mixed(nn.Module):
         def __init__(self):
             super().__init__()
-            self.rnn, self.lstm, self.gru = lstm_triton.LSTM(5, 20), lstm_triton.LSTMCell(20, 20), lstm_triton.GRUCell(20, 20)
+            self.rnn, self.lstm, self.gru = (
+                lstm_triton.LSTM(5, 20),
+                lstm_triton.LSTMCell(20, 20),
+                lstm_triton.GRUCell(20, 20),
+            )
 
         def forward(self, x: nn.utils.rnn.PackedSequence):
             return self.gru(self.lstm(self.rnn(x)[1][0][0])[0])
@@ -90,7 +94,9 @@ def test_trace_of_a_bare_parametrized_layer(kind):
 def test_export_with_a_dynamic_batch(kind, strict, device):
     model = Model(make(kind, 20, device=device, num_layers=2))
     with torch._dynamo.config.patch(allow_rnn=strict):
-        program = torch.export.export(model, (sequence(model.rnn, 4, 3),), dynamic_shapes=({1: Dim("batch")},), strict=strict)
+        program = torch.export.export(
+            model, (sequence(model.rnn, 4, 3),), dynamic_shapes=({1: Dim("batch")},), strict=strict
+        )
     assert f"aten.{kind}.input" in str(program.graph) and "lstm_triton.layer" not in str(program.graph)
     x = sequence(model.rnn, 4, 5)
     assert_close(program.module()(x), model(x))

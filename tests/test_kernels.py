@@ -4,7 +4,20 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEVICE, DTYPES, LAYERS, assert_identical, assert_within, check, make, pack, randn, sequence, sized, state
+from support import (
+    DEVICE,
+    DTYPES,
+    LAYERS,
+    assert_identical,
+    assert_within,
+    check,
+    make,
+    pack,
+    randn,
+    sequence,
+    sized,
+    state,
+)
 
 import lstm_triton
 from lstm_triton.kernels import gemms
@@ -43,6 +56,7 @@ def test_against_torch_nn_itself():
         ("lstm", "float16", 192, 11, 12, (3, 64, 8, 1)),
         ("lstm", "tf32", 250, 37, 8, (4, 64, 8, 2)),
         ("lstm", "tf32", 650, 2, 82, (41, 16, 8, 1)),
+        ("lstm", "bfloat16", 513, 33, 66, (33, 16, 8, 4)),
         ("peephole", "tf32", 130, 9, 10, (5, 32, 8, 2)),
         ("gru", "tf32", 384, 9, 12, (6, 64, 8, 2)),
         ("tanh", "bfloat16", 300, 3, 132, (10, 32, 8, 1)),
@@ -177,7 +191,9 @@ def test_new_steps_and_batches_compile_nothing(monkeypatch):
 
     module, compiled = make("gru", 21), []
     evaluate(module, sequence(module, 2, 1))
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"]))
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"])
+    )
     for steps, batch in [(16, 1), (3, 16), (17, 5)]:
         evaluate(module, sequence(module, steps, batch))
     assert not compiled

@@ -40,7 +40,10 @@ def test_own_options_show():
 
 @pytest.mark.parametrize("kind", STOCK)
 def test_the_cpu_fallback_is_torch_nn(kind):
-    ours, stock = LAYERS[kind](5, 9, 2, dropout=0.5, batch_first=True), STOCK[kind](5, 9, 2, dropout=0.5, batch_first=True)
+    ours, stock = (
+        LAYERS[kind](5, 9, 2, dropout=0.5, batch_first=True),
+        STOCK[kind](5, 9, 2, dropout=0.5, batch_first=True),
+    )
     stock.load_state_dict(ours.state_dict())
     x, results = sequence(ours, 4, 3), []
     for module in (ours, stock):
@@ -95,7 +98,11 @@ def test_autocast(dtype, device):
 
 def test_grad_scaler_skips_an_overflow_then_steps(device):
     module = make("lstm", 20, device=device)
-    optimizer, x, before = torch.optim.SGD(module.parameters(), 0.1), sequence(module, 3, 2), module.weight_hh_l0.clone()
+    optimizer, x, before = (
+        torch.optim.SGD(module.parameters(), 0.1),
+        sequence(module, 3, 2),
+        module.weight_hh_l0.clone(),
+    )
     scaler = torch.amp.GradScaler(device, init_scale=2.0**30, backoff_factor=2.0**-24)
     for should_step in (False, True):
         optimizer.zero_grad()
@@ -156,7 +163,9 @@ def through_torch_save(module):
 
 
 @pytest.mark.parametrize("kind", ["lstm", "peephole", "textbook_gru"])
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module)), through_torch_save])
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module)), through_torch_save]
+)
 def test_copies(kind, clone, device):
     module = make(kind, 20, device=device)
     x = sequence(module, 3, 2)
@@ -246,7 +255,9 @@ def test_loading_a_hand_written_cell(order, hidden_first, bias, target):
     gate = dict(zip(order, linear(torch.cat([h, x] if hidden_first else [x, h], 1)).chunk(4, 1), strict=True))
     want = gate["f"].sigmoid() * c + gate["i"].sigmoid() * gate["g"].tanh()
     module = lstm_triton.load_fused_linear(target(5, 9), linear, order, hidden_first=hidden_first)
-    got = module(x, (h, c)) if target is lstm_triton.LSTMCell else [s[0] for s in module(x[None], (h[None], c[None]))[1]]
+    got = (
+        module(x, (h, c)) if target is lstm_triton.LSTMCell else [s[0] for s in module(x[None], (h[None], c[None]))[1]]
+    )
     torch.testing.assert_close(tuple(got), (gate["o"].sigmoid() * want.tanh(), want))
 
 

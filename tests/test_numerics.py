@@ -99,7 +99,8 @@ def test_long_memory(kind, precision):
 
 @pytest.mark.parametrize("poison", [0x7FC00000, -1, 0x7F800000], ids=["nan", "all ones", "inf"])
 @pytest.mark.parametrize(
-    "kind, precision, hidden", [("lstm", "tf32", 20), ("lstm", "tf32", 129), ("relu", "tf32", 20), ("lstm", "float32", 20)]
+    "kind, precision, hidden",
+    [("lstm", "tf32", 20), ("lstm", "tf32", 129), ("relu", "tf32", 20), ("lstm", "float32", 20)],
 )
 def test_a_nan_stays_in_its_sample(kind, precision, hidden, poison):
     module = make(kind, hidden, precision, bidirectional=True)

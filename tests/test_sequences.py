@@ -9,7 +9,13 @@ from lstm_triton.measure.accuracy import evaluate, rnn_tf32
 
 pytestmark = pytest.mark.usefixtures("kernels")
 LENGTHS = torch.tensor([3, 0, 5, 1, 0, 0, 2, 3, 1])
-FAMILIES = [("lstm", "tf32", 20), ("gru", "tf32", 129), ("lstm", "float32", 20), ("projected", "tf32", 20), ("textbook_gru", "tf32", 20)]
+FAMILIES = [
+    ("lstm", "tf32", 20),
+    ("gru", "tf32", 129),
+    ("lstm", "float32", 20),
+    ("projected", "tf32", 20),
+    ("textbook_gru", "tf32", 20),
+]
 
 
 @pytest.mark.parametrize("kind, precision, hidden", FAMILIES)

@@ -55,13 +55,24 @@ def vectorised_jacobian(module, x):
 
 def vmap_over_backward(module, x):
     y = module(x := x.clone().requires_grad_())[0]
-    return func.vmap(lambda v: torch.autograd.grad(y, x, v, retain_graph=True))(torch.stack([y.cos(), y.sin()]).detach())
+    return func.vmap(lambda v: torch.autograd.grad(y, x, v, retain_graph=True))(
+        torch.stack([y.cos(), y.sin()]).detach()
+    )
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru", "projected"])
 @pytest.mark.parametrize(
     "use",
-    [gradient_penalty, per_sample_gradients, ensemble, other_parameters, jvp, dual_numbers, vectorised_jacobian, vmap_over_backward],
+    [
+        gradient_penalty,
+        per_sample_gradients,
+        ensemble,
+        other_parameters,
+        jvp,
+        dual_numbers,
+        vectorised_jacobian,
+        vmap_over_backward,
+    ],
 )
 def test_against_float64(use, kind, device):
     module = make(kind, 20, device=device)

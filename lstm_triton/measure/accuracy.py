@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten_with_path, tree_map_only, keystr
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
-from ..dispatch import use_backend
+from ..dispatch import rnn_settings, use_backend
 
 # Relative L2 error, for outputs and every gradient.
 TOLERANCES = {"float32": 2e-5, "tf32": 2e-3, "float16": 4e-3, "bfloat16": 3e-2}
@@ -17,18 +17,17 @@ TOLERANCES = {"float32": 2e-5, "tf32": 2e-3, "float16": 4e-3, "bfloat16": 3e-2}
 
 def tolerance(dtype: torch.dtype) -> float:
     """Under the current TF32 setting for RNNs."""
-    tf32 = dtype == torch.float32 and torch.backends.cudnn.rnn.fp32_precision == "tf32"
+    tf32 = dtype == torch.float32 and rnn_settings.fp32_precision == "tf32"
     return TOLERANCES["tf32" if tf32 else str(dtype).removeprefix("torch.")]
 
 
 @contextmanager
 def rnn_tf32(enabled: bool) -> Iterator[None]:
-    rnn = torch.backends.cudnn.rnn
-    found, rnn.fp32_precision = rnn.fp32_precision, "tf32" if enabled else "ieee"
+    found, rnn_settings.fp32_precision = rnn_settings.fp32_precision, "tf32" if enabled else "ieee"
     try:
         yield
     finally:
-        rnn.fp32_precision = found
+        rnn_settings.fp32_precision = found
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:

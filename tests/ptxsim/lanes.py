@@ -5,8 +5,23 @@ import math
 import numpy as np
 
 from .isa import (
-    FLOAT, FLUSH, MODE, OPCODE, OPERANDS, PAIR, SIGNED, SOURCE_TYPE, SOURCES, TARGETS, TENSOR_FLOAT, TYPE, UNORDERED,
-    WIDTH, Op, Rounding, Test,
+    FLOAT,
+    FLUSH,
+    MODE,
+    OPCODE,
+    OPERANDS,
+    PAIR,
+    SIGNED,
+    SOURCE_TYPE,
+    SOURCES,
+    TARGETS,
+    TENSOR_FLOAT,
+    TYPE,
+    UNORDERED,
+    WIDTH,
+    Op,
+    Rounding,
+    Test,
 )  # fmt: skip
 from .values import compiled, from_float, low_bits, to_float, to_integer
 
@@ -53,7 +68,17 @@ def _bitwise(op, kind, a, b, c, d):
 
 
 @compiled
-def _integer(op, a, b, c):
+def _high_half(kind, a, b):
+    if kind & WIDTH < 64:
+        return a * b >> (kind & WIDTH)
+    a0, a1, b0, b1 = low_bits(a, 32), a >> 32, low_bits(b, 32), b >> 32
+    middle = a1 * b0 + low_bits(a0 * b0 >> 32, 32)
+    signed = a1 * b1 + (middle >> 32) + (a0 * b1 + low_bits(middle, 32) >> 32)
+    return signed if kind & SIGNED else signed + (a >> 63 & b) + (b >> 63 & a)
+
+
+@compiled
+def _integer(op, kind, a, b, c):
     if op == Op.add:
         return a + b
     if op == Op.sub:
@@ -63,7 +88,7 @@ def _integer(op, a, b, c):
     if op == Op.mad or op == Op.mad_wide:
         return a * b + c
     if op == Op.mad_hi:
-        return (a * b >> 32) + c
+        return _high_half(kind, a, b) + c
     if op == Op.div or op == Op.rem:
         quotient = abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
         return quotient if op == Op.div else a - quotient * b
@@ -137,7 +162,9 @@ def _convert(mode, kind, source, bits):
     if kind & FLOAT:
         return from_float(value, kind)
     top = 2.0 ** ((kind & WIDTH) - (1 if kind & SIGNED else 0))
-    return low_bits(int(min(max(value, -top if kind & SIGNED else 0.0), top - 1)) if value == value else 0, kind & WIDTH)
+    return low_bits(
+        int(min(max(value, -top if kind & SIGNED else 0.0), top - 1)) if value == value else 0, kind & WIDTH
+    )
 
 
 @compiled
@@ -178,6 +205,6 @@ def run_lanes(ins, registers, active):
                     value *= 0.0
                 result |= from_float(value, kind) << k * width
         else:
-            result = _integer(op, to_integer(a, kind), to_integer(b, kind), c)
+            result = _integer(op, kind, to_integer(a, kind), to_integer(b, kind), c)
             result = low_bits(result, 2 * width if op == Op.mad_wide else width)
         registers[target, lane] = result

@@ -5,7 +5,22 @@ from numba import types
 from numba.extending import intrinsic
 
 from .isa import (
-    COPIES, EPOCH, GROUP, MODE, OFFSET, OPCODE, OPERANDS, SIGNED, SOURCES, STORED, TARGETS, TYPE, WARP, WIDTH, Op, Space,
+    COPIES,
+    EPOCH,
+    GROUP,
+    MODE,
+    OFFSET,
+    OPCODE,
+    OPERANDS,
+    SIGNED,
+    SOURCES,
+    STORED,
+    TARGETS,
+    TYPE,
+    WARP,
+    WIDTH,
+    Op,
+    Space,
     Stop,
 )  # fmt: skip
 from .values import compiled, low_bits, to_integer
@@ -85,7 +100,9 @@ def _load_or_store(ins, registers, active, shared, spans, mine):
             continue
         address = registers[ins[OPERANDS + ins[TARGETS]], lane] + ins[OFFSET]
         address = low_bits(address, 32) if in_shared else address
-        fault = _check_shared(shared, address, size * count) if in_shared else _check_global(spans, address, size * count)
+        fault = (
+            _check_shared(shared, address, size * count) if in_shared else _check_global(spans, address, size * count)
+        )
         if fault:
             return fault
         for k in range(count):

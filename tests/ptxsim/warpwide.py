@@ -41,7 +41,9 @@ def _shuffle(ins, registers, active, scratch):
             if mode == Shuffle.idx:
                 source = lane & segment | offset & ~segment
             else:
-                source = lane ^ offset if mode == Shuffle.bfly else lane - offset if mode == Shuffle.up else lane + offset
+                source = (
+                    lane ^ offset if mode == Shuffle.bfly else lane - offset if mode == Shuffle.up else lane + offset
+                )
             valid = source >= limit if mode == Shuffle.up else source <= limit
             registers[ins[OPERANDS], lane] = int(scratch[0, source if valid else lane])
             if ins[TARGETS] == 2:
@@ -55,7 +57,12 @@ def _combine(ins, registers, active):
     for lane in range(32):
         if active >> lane & 1:
             value = to_integer(registers[ins[OPERANDS + 1], lane], ins[TYPE])
-            ballot, total, least, most = ballot | (value & 1) << lane, total + value, min(least, value), max(most, value)
+            ballot, total, least, most = (
+                ballot | (value & 1) << lane,
+                total + value,
+                min(least, value),
+                max(most, value),
+            )
     if ins[OPCODE] == Op.vote:
         answer = ballot if mode == Vote.ballot else int(ballot == active if mode == Vote.all else ballot != 0)
     else:

@@ -1,0 +1,96 @@
+"""Train a byte-level language model on a file."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from torch import distributed, nn
+
+from ..explanation import explain
+from ..modules import LSTM
+from .language_model import EMBEDDING, ByteModel, fit, held_out_loss, sample
+from .options import UsageError, add_sizes
+
+SHORTEST_FILE = 4  # a byte and its successor to train on, and the same to hold out
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", nargs="?", type=Path, metavar="FILE", help="any file (default: Python's own help text)")
+    add_sizes(
+        parser,
+        steps=(500, "optimizer steps"),
+        hidden=(256, "the LSTM's width"),
+        layers=(1, "stacked layers"),
+        batch=(32, "sequences in a step, for each process"),
+        length=(64, "bytes in a sequence"),
+    )
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="for the weights and the batches (default 0)")
+    parser.add_argument("--compare", action="store_true", help="also train torch.nn.LSTM from the same seed")
+
+
+def _read(file: Path | None) -> bytes:
+    try:
+        data = "\n".join(topics.values()).encode() if file is None else file.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from None
+    if len(data) < SHORTEST_FILE:
+        raise UsageError(f"{file} has {len(data)} bytes, and training needs at least {SHORTEST_FILE}")
+    return data
+
+
+@contextmanager
+def _own_device() -> Iterator[torch.device]:
+    """Joins the other processes, if torchrun started this one."""
+    device, gpus = torch.device("cpu"), torch.cuda.device_count()
+    if gpus:
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus))
+    if not distributed.is_torchelastic_launched():
+        yield device
+        return
+    distributed.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
+    try:
+        yield device
+    finally:
+        distributed.destroy_process_group()
+
+
+def _printable(data: bytes) -> str:
+    """A model of a binary file may draw terminal escapes, or characters that the terminal cannot encode."""
+    text = "".join(each for each in data.decode(errors="replace") if each.isprintable() or each in "\n\t")
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "replace").decode(encoding)
+
+
+def run(args: argparse.Namespace) -> None:
+    data = _read(args.file)
+    contenders: dict[str, Callable[..., nn.Module]] = {"lstm_triton.LSTM": LSTM}
+    if args.compare:
+        contenders["torch.nn.LSTM"] = nn.LSTM
+    with _own_device() as device:
+        speaks = not distributed.is_initialized() or distributed.get_rank() == 0
+        held = max(2, len(data) // 20)
+        training, held_out = (
+            torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device).split([len(data) - held, held])
+        )
+        models, lines = [], []
+        for name, layer in contenders.items():
+            torch.manual_seed(args.seed)
+            models.append(model := ByteModel(layer, args.hidden, args.layers).to(device))
+            if speaks and layer is LSTM:
+                print(f"text: {len(data):,} bytes of {args.file or 'pydoc_data'}, the last {held:,} held out")
+                print(
+                    f"path: {explain(model.lstm, torch.empty(args.length, args.batch, EMBEDDING, device=device))}",
+                    flush=True,
+                )
+            speed = fit(
+                model, training, args.steps, args.batch, args.length, args.seed, name if speaks else None
+            ).tokens_per_second
+            loss = held_out_loss(model, held_out, args.length)
+            lines.append(f"{name:<17} held-out loss {loss:.3f} nats/byte, {speed:,.0f} tokens/s")
+        if speaks:
+            print(*lines, "sample:", _printable(sample(models[0], held_out[: args.length], 300)), sep="\n")

@@ -1,0 +1,83 @@
+"""A shape to measure, and random modules and inputs for it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence
+
+CELL_NAMES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell")
+DTYPE_NAMES = ("float32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    cell: str
+    steps: int
+    batch: int
+    input: int
+    hidden: int
+    layers: int = 1
+    bidirectional: bool = False
+    dtype: str = "float32"
+    sequences: str = "full"  # or "packed", "lengths" or "reset"
+    shortest: int = 1  # ragged lengths are uniform from this to `steps`
+    reset_rate: float = 0.02
+    inference_only: bool = False
+
+    def __post_init__(self) -> None:
+        if self.is_cell and (self.layers > 1 or self.bidirectional or self.sequences != "full"):
+            raise ValueError(f"{self.cell} is a single step: it has no layers, directions or ragged sequences")
+        if self.sequences == "reset" and self.bidirectional:
+            raise ValueError("reset cannot be bidirectional")
+
+    @property
+    def is_cell(self) -> bool:
+        return self.cell.endswith("Cell")
+
+    def describe(self) -> str:
+        sizes = f"B={self.batch} I={self.input} H={self.hidden} {self.dtype}"
+        if self.is_cell:
+            return f"{self.cell} {sizes}"
+        stack = f"layers={self.layers}{' bidirectional' * self.bidirectional}"
+        return f"{self.cell} T={self.steps} {sizes} {stack} {self.sequences}"
+
+    def stock_module(self, device: torch.device) -> nn.Module:
+        torch.manual_seed(0)
+        options = {} if self.is_cell else {"num_layers": self.layers, "bidirectional": self.bidirectional}
+        return getattr(nn, self.cell)(
+            self.input, self.hidden, device=device, dtype=getattr(torch, self.dtype), **options
+        )
+
+    def inputs(self, device: torch.device) -> "Inputs":
+        torch.manual_seed(1)
+
+        def draw(*shape: int) -> Tensor:
+            return torch.randn(shape, device=device, dtype=getattr(torch, self.dtype))
+
+        x = draw(self.batch, self.input) if self.is_cell else draw(self.steps, self.batch, self.input)
+        state = None
+        if self.is_cell or self.steps == 1 or self.sequences == "reset":  # these callers carry a state
+            lead = () if self.is_cell else (self.layers * (1 + self.bidirectional),)
+            h, c = draw(2, *lead, self.batch, self.hidden).tanh()
+            state = (h, c) if self.cell.startswith("LSTM") else h
+        lengths = torch.randint(min(self.shortest, self.steps), self.steps + 1, (self.batch,))
+        reset = torch.rand(self.steps, self.batch, device=device) < self.reset_rate
+        return Inputs(x, state, lengths, reset)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    padded: Tensor
+    state: Any
+    lengths: Tensor
+    reset: Tensor
+
+    def call(self, sequences: str) -> tuple[tuple[Any, Any], dict[str, Tensor]]:
+        """The arguments and keywords of a call."""
+        if sequences == "packed":
+            return (pack_padded_sequence(self.padded, self.lengths, enforce_sorted=False), self.state), {}
+        keywords = {} if sequences == "full" else {sequences: getattr(self, sequences).to(self.padded.device)}
+        return (self.padded, self.state), keywords

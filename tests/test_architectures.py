@@ -1,0 +1,77 @@
+"""What the compiler makes of the kernels for each architecture. None of it needs that GPU."""
+
+import pytest
+import torch
+import triton
+from support import ON_GPU, check, make, sequence, state
+
+from bench.counts import compile_only
+from bench.sass import resources
+from lstm_triton.measure.accuracy import evaluate, rnn_tf32
+
+pytestmark = pytest.mark.skipif(ON_GPU, reason="a process with a GPU compiles for that one")
+
+
+@pytest.fixture
+def architecture(request, kernels, simulator):
+    import ptxsim
+
+    yield ptxsim.install(request.param)
+    triton.runtime.driver.set_active(simulator)
+
+
+def compiled(kind, hidden, batch, precision="tf32", steps=2, extras=None, **options):
+    module = make(kind, hidden, precision, **options)
+    with compile_only() as launched, rnn_tf32(precision == "tf32"):
+        evaluate(module, sequence(module, steps, batch), state(module, batch), **extras or {})
+    return list(dict.fromkeys(launched))
+
+
+@pytest.mark.parametrize("architecture", [80, 86, 89, 120], indirect=True)
+@pytest.mark.parametrize(
+    "kind, precision, hidden", [("lstm", "tf32", 100), ("gru", "bfloat16", 260), ("lstm", "float32", 20)]
+)
+def test_right_on_other_architectures(architecture, kind, precision, hidden):
+    module = make(kind, hidden, precision)
+    check(module, precision, sequence(module, 3, 3), state(module, 3), lengths=torch.tensor([3, 1, 2]))
+
+
+@pytest.mark.parametrize("architecture", [86], indirect=True)
+@pytest.mark.parametrize("hidden, batch, steps", [(128, 2000, 2), (1024, 8, 2), (1100, 8, 2), (1100, 300, 1)])
+def test_the_largest_plans_fit_the_smallest_shared_memory(architecture, hidden, batch, steps):
+    limit = architecture.get_device_properties(0)["max_shared_mem"]
+    assert 0 < max(kernel.metadata.shared for kernel in compiled("lstm", hidden, batch, steps=steps)) <= limit
+
+
+@pytest.mark.parametrize("architecture", [90], indirect=True)
+@pytest.mark.parametrize(
+    "kind, hidden, batch, precision",
+    [
+        ("lstm", 128, 2000, "tf32"),
+        ("lstm", 127, 2000, "float16"),
+        ("lstm", 192, 500, "tf32"),
+        ("lstm", 255, 500, "tf32"),
+        ("lstm", 512, 64, "tf32"),
+        ("lstm", 650, 20, "tf32"),
+        ("lstm", 1024, 100, "tf32"),
+        ("lstm", 1024, 64, "float16"),
+        ("peephole", 128, 2000, "tf32"),
+        ("gru", 384, 500, "tf32"),
+        ("gru", 768, 100, "bfloat16"),
+        ("tanh", 1024, 100, "tf32"),
+    ],
+)
+def test_no_spills_on_hopper(architecture, kind, hidden, batch, precision):
+    forward, backward = map(resources, compiled(kind, hidden, batch, precision))
+    assert forward.spilled_bytes == backward.spilled_bytes == 0
+    assert forward.mix["HMMA"] == backward.mix["HMMA"] > 0
+
+
+@pytest.mark.parametrize("architecture", [90], indirect=True)
+def test_options_that_are_off_cost_nothing(architecture):
+    """The plain loop holds exactly the memory traffic, activations and barriers that the equations need."""
+    forward, backward = (resources(kernel).mix for kernel in compiled("lstm", 128, 2000))
+    assert [forward[name] for name in ("LDG", "STG", "MUFU", "BAR", "SEL", "FSEL")] == [4, 6, 32, 2, 0, 0]
+    assert [backward[name] for name in ("LDG", "STG", "MUFU", "BAR", "SEL")] == [6, 4, 48, 2, 0]
+    extras = {"reset": torch.zeros(2, 2000, dtype=torch.bool), "trace": True}
+    assert resources(compiled("lstm", 128, 2000, extras=extras)[0]).mix["STG"] == 12
