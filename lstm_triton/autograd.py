@@ -10,10 +10,14 @@ from .dispatch import KERNELS, REFERENCE, transforms_active
 from .kernels.call import Call, Downstream, Needs, Results, Upstream
 from .kernels.spec import CELLS
 
+_PLAIN = {Tensor, torch.nn.Parameter}
 
-def _is_observed(x: Tensor) -> bool:
-    """Whether something traces or intercepts operators. Otherwise the dispatcher is only a cost."""
-    return torch.compiler.is_compiling() or type(x) is not Tensor or torch._C._len_torch_dispatch_stack() > 0
+
+def _is_observed(tensors: list[Tensor]) -> bool:
+    """Whether a compiler, a mode or a tensor subclass wants to see operators. Otherwise dispatch is only a cost."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    return not _PLAIN.issuperset(map(type, tensors))
 
 
 def _forward(path: str, call: Call, save: bool, observed: bool) -> Results:
@@ -67,7 +71,7 @@ class Layer(torch.autograd.Function):
         batched = any(map(torch._C._functorch.is_legacy_batchedtensor, present))  # is_grads_batched=True
         if torch.is_grad_enabled() or batched or transforms_active():
             downstream = passes.recompute_backward(REFERENCE, call, upstream, needs)
-        elif observed or _is_observed(present[0]):
+        elif observed or _is_observed(present):
             downstream = operators.backward(path, call, results, upstream, needs)
         else:
             downstream = passes.backward(path, call, results, upstream, needs)
@@ -80,8 +84,8 @@ def _apply(path: str, call: Call, save: bool, observed: bool) -> Results:
     return Results(*Layer.apply((path, save, observed, *call[:3]), *tensors))
 
 
-def _needs_gradients(call: Call) -> bool:
-    return torch.is_grad_enabled() and any([each.requires_grad for each in call.differentiable()])
+def _needs_gradients(tensors: list[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any([each.requires_grad for each in tensors])
 
 
 def _differentiable_operator(path: str, save: bool, *arguments: Any) -> list[Tensor]:
@@ -89,7 +93,7 @@ def _differentiable_operator(path: str, save: bool, *arguments: Any) -> list[Ten
     if transforms_active():  # on an exported program, which has no module left to choose the reference
         results = passes.forward(REFERENCE, call, False)
     else:
-        results = _apply(path, call, save, True) if _needs_gradients(call) else _forward(path, call, save, True)
+        results = _apply(path, call, save, True) if _needs_gradients(call.differentiable()) else _forward(path, call, save, True)
     return operators.fill_absent(results, call.x)
 
 
@@ -98,8 +102,9 @@ operators.library.impl("layer_forward", _differentiable_operator, "Autograd")
 
 def layer(path: str, call: Call) -> Results:
     """One layer as a single node of the graph."""
-    differentiable = _needs_gradients(call)
+    tensors = call.differentiable()
+    differentiable = _needs_gradients(tensors)
     save = differentiable and path == KERNELS
-    if _is_observed(call.x):
+    if _is_observed(tensors):
         return operators.forward(path, call, save)
     return _apply(path, call, save, False) if differentiable else passes.forward(path, call, False)

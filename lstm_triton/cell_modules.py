@@ -5,11 +5,12 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from . import functional, stack
 from .dispatch import leaves_to_torch
 from .kernels.call import Weights
-from .modules import read_parameters
+from .modules import read_parameters, record_call
 
 
 def _stock(forward: Any) -> Any:
@@ -29,8 +30,10 @@ class FusedCell(nn.RNNCellBase):
         return Weights(*read_parameters(self, ("weight_ih", "weight_hh", "bias_ih", "bias_hh")))
 
     def _run(self, input: Tensor, hx: Any) -> Any:
-        if leaves_to_torch(input):
+        if leaves_to_torch(input, 2):
             return self._stock_forward(input, hx)
+        if isinstance(input, Proxy):
+            return record_call(self, input, hx)
         return stack.run_cell(self._cell(), input, hx, self._weights())
 
 

@@ -83,9 +83,11 @@ def _decide(
     return Route(REFERENCE, f"{obstacle}, and PyTorch has no operator for this call", opaque=opaque)
 
 
-def leaves_to_torch(input: object) -> bool:
+def leaves_to_torch(input: object, rank: int) -> bool:
     """Whether a plain call of a stock layer can go to `torch.nn`'s own method, and so cost no more than it does."""
     if _backend != "auto" or type(input) is not torch.Tensor or input.is_cuda or torch.compiler.is_compiling():
+        return False
+    if input.dim() != rank:  # torch.nn's unbatched states are views, which cannot be detached in place
         return False
     return not (transforms_active() or torch._C._is_any_autocast_enabled() or torch.jit.is_tracing())
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
 from . import functional, stack
@@ -19,6 +20,12 @@ def read_parameters(module: nn.Module, names: Sequence[str]) -> list[Any]:
     """By name on every call: any copy goes stale under parametrizations, pruning and weight drop."""
     own = module._parameters  # ten times faster than getattr
     return [own[name] if name in own else getattr(module, name) for name in names]
+
+
+def record_call(module: nn.Module, input: Proxy, hx: Any, **extras: Any) -> Proxy:
+    """torch.fx keeps only `torch.nn`'s own modules whole. This keeps ours whole too."""
+    given = {name: value for name, value in extras.items() if value is not None and value is not False}
+    return input.tracer.create_proxy("call_module", input.tracer.path_of_module(module), (input, hx), given)  # type: ignore[attr-defined]
 
 
 class FusedLayer(nn.RNNBase):
@@ -61,8 +68,10 @@ class FusedLayer(nn.RNNBase):
         reset: bools, shaped like the input less its features. Zeroes every layer's state before that step.
         trace: also return a dict of every step's gates and states.
         """
-        if lengths is reset is None and not trace and leaves_to_torch(input) and not self._own_option():
+        if lengths is reset is None and not trace and leaves_to_torch(input, 3) and not self._own_option():
             return super().forward(input, hx)
+        if isinstance(input, Proxy):
+            return record_call(self, input, hx, lengths=lengths, reset=reset, trace=trace)
         options, weights = self._unpack()
         return stack.run(options, input, hx, weights, lengths, reset, trace)
 

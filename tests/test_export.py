@@ -111,6 +111,16 @@ def test_export_with_lengths(device):
     assert_close(torch.export.load(io.BytesIO(file.getvalue())).module()(*other), model(*other))
 
 
+def test_fx_keeps_a_layer_whole(device):
+    model = Ragged(make("lstm", 20, device=device))
+    traced = torch.fx.symbolic_trace(model)
+    inputs = sequence(model.rnn, 4, 3), state(model.rnn, 3), torch.tensor([4, 0, 2])
+    assert [node.target for node in traced.graph.nodes if node.op.startswith("call")] == ["rnn"]
+    assert_close(traced(*inputs), model(*inputs))
+    cells, x = nn.Sequential(lstm_triton.GRUCell(5, 20, device=device)), inputs[0][0]
+    assert_close(torch.fx.symbolic_trace(cells)(x), cells(x))
+
+
 def run_onnx(proto, *inputs):
     session = onnxruntime.InferenceSession(proto, providers=["CPUExecutionProvider"])
     feed = {spec.name: each.cpu().numpy() for spec, each in zip(session.get_inputs(), tree_leaves(inputs), strict=True)}

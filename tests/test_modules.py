@@ -225,6 +225,16 @@ def test_retain_graph_and_separate_bias_gradients(device):
     assert module.bias_hh_l0.grad.any()
 
 
+def test_a_tensor_subclass_as_input(device):
+    class Tagged(torch.Tensor):
+        pass
+
+    module = make("lstm", 20, device=device)
+    x = sequence(module, 3, 2)
+    assert type(module(x.as_subclass(Tagged))[0]) is Tagged
+    assert_identical(evaluate(module, x.as_subclass(Tagged)), evaluate(module, x))
+
+
 def test_inference_mode(device):
     module = make("lstm", 20, device=device)
     x = sequence(module, 3, 2)
