@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", nargs="?", type=Path, metavar="FILE", help="any file (default: Python's own help text)")
     add_sizes(
         parser,
-        steps=(500, "optimizer steps"),
+        steps=(1000, "optimizer steps"),
         hidden=(256, "the LSTM's width"),
         layers=(1, "stacked layers"),
         batch=(32, "sequences in a step, for each process"),
