@@ -117,6 +117,13 @@ class Downstream(NamedTuple):
     matrices: list[Tensor]  # W_ih and W_hh of each direction
 
 
+def _output_is_operand(call: Call) -> bool:
+    """Whether backward can take each step's h from the neighbouring row of the output, and the first step's from h0."""
+    lengths, offsets, reset = call.sequences
+    starts_midway = lengths is not None and call.h0 is not None and len(call.weights) == 2
+    return offsets is None and reset is None and not starts_midway and not CELLS[call.cell].gradient_reads_h
+
+
 def allocate_results(call: Call, save: bool) -> Results:
     """Their shapes depend on the call alone, never on the plan, so the compiler can know them."""
     cell, empty, directions = CELLS[call.cell], call.x.new_empty, len(call.weights)
@@ -132,8 +139,7 @@ def allocate_results(call: Call, save: bool) -> Results:
     if not save:
         return Results(y, h_n, c_n, gates, cells)
     pre = empty(*rows, cell.slots * width, dtype=torch.float16 if cell.saturates and not call.exact else torch.float32)
-    follows_output = not cell.gradient_reads_h and call.sequences.lengths is None and call.sequences.reset is None
-    operand = None if follows_output else empty(*rows, len(cell.stages) * width)
+    operand = None if _output_is_operand(call) else empty(*rows, len(cell.stages) * width)
     others = (
         empty(*rows, len(cell.stages) * (cell.carried - 1) * width, dtype=torch.float32) if cell.carried > 1 else None
     )

@@ -14,6 +14,7 @@ from .plan import Plan, make_plan
 OLDEST_ARCHITECTURE = 80
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _NOTHING = nullcontext()
+_without_driver: dict[torch.device, str] = {}
 
 
 @cache
@@ -81,10 +82,14 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the kernels cannot run on such tensors, or None if they can."""
     if dtype not in DTYPES:
         return f"the kernels take float32, float16 and bfloat16, not {dtype}"
+    if device in _without_driver:
+        return _without_driver[device]
     try:
         driver = active_driver()
-    except ImportError:
-        return "Triton is not installed"
-    except Exception as error:  # no GPU, or no C compiler for Triton's own launcher
-        return f"Triton has no working GPU driver ({error})"
+    except Exception as error:  # no Triton, no GPU, or no C compiler for Triton's own launcher
+        missing = isinstance(error, ModuleNotFoundError) and error.name == "triton"
+        reason = "Triton is not installed" if missing else f"Triton has no working GPU driver ({error})"
+        if device.type == "cuda":  # where `auto` asks on every call, and each failure may run the compiler again
+            _without_driver[device] = reason
+        return reason
     return _driver_obstacle(driver, device)

@@ -25,7 +25,7 @@ class Variant:
 
     def __init__(self, kernel: Any, constants: tuple[Any, ...], warps: int, cooperative: bool) -> None:
         self.kernel, self.constants = kernel, constants
-        self.options = {"num_warps": warps, "launch_cooperative_grid": cooperative}
+        self.options = {"num_warps": warps, "launch_cooperative_grid": cooperative, "enable_fp_fusion": True}
         if cooperative:  # a block has its SM to itself, so ptxas must not spill to make room for a second
             self.options["maxnreg"] = 255
         self.compiled: dict[tuple[Any, ...], Any] = {}

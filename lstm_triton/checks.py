@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from .kernels.call import Weights
 from .kernels.spec import CELLS
@@ -89,8 +90,11 @@ def reset(value: Any, shape: Sequence[int], directions: int) -> None:
         raise ValueError(f"reset must have shape {list(shape)}, the input's less its features, got {list(value.shape)}")
 
 
-def batch_sizes(sizes: Tensor, data: Tensor) -> None:
+def packing(packed: PackedSequence) -> None:
+    data, sizes, order = packed.data, packed.batch_sizes, packed.sorted_indices
     if data.dim() != 2:
         raise RuntimeError(f"input must have 2 dimensions, got {data.dim()}")
     if sizes.dim() != 1 or not len(sizes) or sizes[-1] <= 0 or sizes.sum() != len(data) or (sizes.diff() > 0).any():
         raise RuntimeError(f"batch_sizes must be positive, never increase, and add up to the data's {len(data)} rows")
+    if order is not None and len(order) != sizes[0]:
+        raise RuntimeError(f"sorted_indices has {len(order)} entries for {sizes[0]} sequences")

@@ -17,6 +17,7 @@ rnn_settings: Any = torch.backends.cudnn.rnn
 # For the whole process: a ContextVar breaks torch.compile's graph, and a thread-local would not reach the autograd
 # thread, where checkpointed layers run again.
 _backend: str = "auto"
+_open_blocks: dict[object, str] = {}  # those of several threads need not end in the reverse of their order
 
 
 @contextmanager
@@ -29,11 +30,13 @@ def use_backend(backend: Backend) -> Iterator[None]:
     global _backend
     if backend not in get_args(Backend):
         raise ValueError(f"backend must be one of {get_args(Backend)}, got {backend!r}")
-    previous, _backend = _backend, backend
+    block = object()
+    _backend = _open_blocks[block] = backend
     try:
         yield
     finally:
-        _backend = previous
+        del _open_blocks[block]
+        _backend = ["auto", *_open_blocks.values()][-1]
 
 
 def transforms_active() -> bool:
@@ -85,11 +88,15 @@ def _decide(
 
 def leaves_to_torch(input: object, rank: int) -> bool:
     """Whether a plain call of a stock layer can go to `torch.nn`'s own method, and so cost no more than it does."""
-    if _backend != "auto" or type(input) is not torch.Tensor or input.is_cuda or torch.compiler.is_compiling():
+    if _backend != "auto" or type(input) is not torch.Tensor or torch.compiler.is_compiling():
+        return False
+    if input.is_cuda and kernel_device.obstacle(input.device, input.dtype) is None:
         return False
     if input.dim() != rank:  # torch.nn's unbatched states are views, which cannot be detached in place
         return False
-    return not (transforms_active() or torch._C._is_any_autocast_enabled() or torch.jit.is_tracing())
+    if torch._C._is_any_autocast_enabled() and not (input.is_cuda and torch.get_autocast_dtype("cuda") == torch.half):
+        return False  # torch.nn would choose the dtype itself
+    return not (transforms_active() or torch.jit.is_tracing())
 
 
 def route(device: torch.device, dtype: torch.dtype, stock: bool, is_cell: bool) -> Route:

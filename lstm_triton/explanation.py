@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import stack
 from .cell_modules import FusedCell
 from .dispatch import KERNELS
 from .kernels.call import make_call
 from .kernels.device import plan_for
 from .kernels.plan import Plan
 from .modules import FusedLayer
+from .preparation import Options, prepare, prepare_cell
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,9 +40,9 @@ def explain(
     with torch.no_grad():
         if isinstance(module, FusedLayer):
             options, weights = module._unpack()
-            p = stack.prepare(options, input, hx, weights, lengths, reset, trace)
+            p = prepare(options, input, hx, weights, lengths, reset, trace)
         elif isinstance(module, FusedCell):
-            options, p = stack.Options(module._cell()), stack.prepare_cell(module._cell(), input, hx, module._weights())
+            options, p = Options(module._cell()), prepare_cell(module._cell(), input, hx, module._weights())
         else:
             raise TypeError(f"explain takes one of lstm_triton's layers or cells, got {type(module)}")
     precision = str(p.x.dtype).removeprefix("torch.")

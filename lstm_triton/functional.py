@@ -14,6 +14,7 @@ from typing_extensions import Unpack
 
 from . import stack
 from .kernels.call import Weights
+from .preparation import Options
 
 __all__ = ["gru", "gru_cell", "lstm", "lstm_cell", "rnn", "rnn_cell"]
 
@@ -82,7 +83,7 @@ def _run(
 ) -> tuple[Any, ...]:
     if not 0 <= dropout <= 1:
         raise ValueError(f"dropout must be a probability, got {dropout}")
-    options = stack.Options(cell, 2 if bidirectional else 1, batch_first, dropout, training)
+    options = Options(cell, 2 if bidirectional else 1, batch_first, dropout, training)
     return stack.run(options, input, hx, name_weights(cell, weights, options.directions), lengths, reset, trace)
 
 

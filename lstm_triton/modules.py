@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from . import functional, stack
 from .dispatch import leaves_to_torch
 from .kernels.call import Weights
+from .preparation import Options
 from .scripting import ScriptableWithOneState, ScriptableWithTwoStates
 
 _OWN_OPTIONS = {"lstm_peephole": "peephole=True", "gru_reset_before": "reset_after=False"}
@@ -46,10 +47,8 @@ class FusedLayer(nn.RNNBase):
             raise NotImplementedError(f"TorchScript has no layer with {option}: use torch.jit.trace or torch.export")
         return self
 
-    def _unpack(self) -> tuple[stack.Options, list[Weights]]:
-        options = stack.Options(
-            self._cell(), 2 if self.bidirectional else 1, self.batch_first, self.dropout, self.training
-        )
+    def _unpack(self) -> tuple[Options, list[Weights]]:
+        options = Options(self._cell(), 2 if self.bidirectional else 1, self.batch_first, self.dropout, self.training)
         weights = [read_parameters(self, names) for names in self._all_weights]
         return options, functional.name_weights(options.cell, weights, options.directions)
 

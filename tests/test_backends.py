@@ -10,6 +10,7 @@ from support import ON_GPU, make, sequence
 
 import lstm_triton
 from lstm_triton import explain, use_backend
+from lstm_triton.kernels import device as kernel_device
 from lstm_triton.measure.accuracy import evaluate, rnn_tf32
 
 
@@ -64,6 +65,20 @@ def test_an_old_gpu_is_named(kernels, simulator):
         triton.runtime.driver.set_active(simulator)
 
 
+def test_a_broken_driver_is_tried_once_for_a_gpu(monkeypatch):
+    attempts = []
+    monkeypatch.setattr(kernel_device, "_without_driver", {})
+    monkeypatch.setattr(kernel_device, "active_driver", lambda: attempts.append(1) or 1 / 0)
+    reasons = {kernel_device.obstacle(torch.device("cuda", 0), torch.float32) for _ in range(3)}
+    assert reasons == {"Triton has no working GPU driver (division by zero)"} and len(attempts) == 1
+
+
+def test_the_older_tf32_switch_works_too(kernels):
+    module = make("lstm", 20)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert explain(module, sequence(module, 3, 2)).precision == "exact float32"
+
+
 def test_use_backend_restores_and_validates():
     module = make("lstm", 9, device="cpu")
     with pytest.raises(ZeroDivisionError), use_backend("reference"):
@@ -71,6 +86,14 @@ def test_use_backend_restores_and_validates():
     assert explain(module, sequence(module, 3, 2)).path == "aten"
     with pytest.raises(ValueError, match="cudnn"), use_backend("cudnn"):
         pass
+
+
+def test_blocks_that_end_out_of_order_leave_auto_behind():
+    module, blocks = make("lstm", 9, device="cpu"), [use_backend("triton"), use_backend("reference")]
+    for block in blocks:
+        block.__enter__()
+    paths = [block.__exit__(None, None, None) or explain(module, sequence(module, 3, 2)).path for block in blocks]
+    assert paths == ["reference", "aten"]
 
 
 def test_backward_keeps_the_backend_of_forward(launches):

@@ -85,6 +85,8 @@ def test_bad_packed_input(launches):
         lstm(pack_sequence([t(3, 5)]), (t(1, 2, 9), t(1, 2, 9)))
     with pytest.raises(ValueError, match="PackedSequence"):
         lstm(pack_sequence([t(3, 5)]), lengths=torch.tensor([3]))
+    with pytest.raises(RuntimeError, match="sorted_indices has 1 entries for 2"):
+        lstm(PackedSequence(t(3, 5), torch.tensor([2, 1]), t(1, dtype=torch.int64)), (t(1, 2, 9), t(1, 2, 9)))
     for sizes in ([2, 2], [1, 2], [4, -1]):
         with pytest.raises(RuntimeError, match="batch_sizes"):
             lstm(PackedSequence(t(3, 5), torch.tensor(sizes)))

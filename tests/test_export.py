@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import lstm_triton
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 def assert_close(got, want):
@@ -39,6 +40,7 @@ def reloaded(script):
 
 
 @pytest.mark.parametrize("kind", STOCK)
+@needs_torchscript
 def test_script(kind, device):
     model = Model(make(kind, 20, device=device, bidirectional=True))
     x, fused = sequence(model.rnn, 4, 3), type(model.rnn)
@@ -50,6 +52,7 @@ def test_script(kind, device):
     assert_close(*[tree_leaves(call(packed, hx)) for call in (script.forward_packed, model.rnn)])
 
 
+@needs_torchscript
 def test_script_with_packed_input_and_cells(device):
     class Mixed(nn.Module):
         def __init__(self):
@@ -69,6 +72,7 @@ def test_script_with_packed_input_and_cells(device):
 
 
 @pytest.mark.parametrize("kind, option", [("peephole", "peephole"), ("textbook_gru", "reset_after")])
+@needs_torchscript
 def test_script_refuses_what_it_would_get_wrong(kind, option):
     with pytest.raises(NotImplementedError, match=option):
         torch.jit.script(Model(make(kind, 20)))
@@ -76,6 +80,7 @@ def test_script_refuses_what_it_would_get_wrong(kind, option):
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore:Output nr")  # its check allows only 1e-5
 @pytest.mark.parametrize("kind", STOCK)
+@needs_torchscript
 def test_trace_runs_other_shapes(kind, device):
     model = Model(make(kind, 20, device=device, num_layers=2, batch_first=True))
     traced, x = reloaded(torch.jit.trace(model, sequence(model.rnn, 4, 3))), sequence(model.rnn, 6, 2)
@@ -83,6 +88,7 @@ def test_trace_runs_other_shapes(kind, device):
 
 
 @pytest.mark.parametrize("kind", ["lstm", "peephole"])
+@needs_torchscript
 def test_trace_of_a_bare_parametrized_layer(kind):
     layer = nn.utils.parametrizations.weight_norm(make(kind, 20, device="cpu"), "weight_hh_l0")
     traced, x = reloaded(torch.jit.trace(layer, sequence(layer, 4, 3))), sequence(layer, 4, 3)
@@ -150,6 +156,7 @@ def test_onnx_with_lengths(device):
 
 
 @pytest.mark.filterwarnings("ignore:Exporting a model to ONNX with a batch_size")
+@needs_torchscript
 def test_onnx_through_the_tracer(device):
     import onnx
 
@@ -158,3 +165,18 @@ def test_onnx_through_the_tracer(device):
     torch.onnx.export(model, (x,), file := io.BytesIO(), dynamo=False)
     assert recurrent_nodes(onnx.load_from_string(file.getvalue())) == ["LSTM"]
     assert_close(run_onnx(file.getvalue(), x), tree_leaves(model(x)))
+
+
+class Packing(Model):
+    def forward(self, x, lengths):
+        return nn.utils.rnn.pad_packed_sequence(self.rnn(nn.utils.rnn.pack_padded_sequence(x, lengths))[0])[0]
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:Exporting a model to ONNX with a batch_size")
+def test_onnx_through_the_tracer_with_packing_and_another_batch():
+    model = Packing(make("lstm", 20, device="cpu", bidirectional=True)).eval()
+    example, other = [(sequence(model.rnn, n[0], len(n)), torch.tensor(n)) for n in ([4, 2, 1], [6, 3])]
+    axes = {"x": {0: "steps", 1: "batch"}, "lengths": {0: "batch"}}
+    torch.onnx.export(model, example, file := io.BytesIO(), dynamo=False, input_names=list(axes), dynamic_axes=axes)
+    assert_close(run_onnx(file.getvalue(), *other), [model(*other)])

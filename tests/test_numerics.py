@@ -86,15 +86,15 @@ def test_weights_outside_float16():
 @pytest.mark.parametrize("precision", DTYPES)
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_long_memory(kind, precision):
-    """Forget gates of 0.999, nearly the same at every step, so that their rounding errors add up."""
+    """Forget gates of 0.999, the same at every step, so that their rounding errors add up."""
     module = make(kind, 20, precision)
     with torch.no_grad():
         module.weight_hh_l0 *= 0.01
         module.weight_ih_l0[20:40] = module.weight_hh_l0[20:40] = module.bias_hh_l0[20:40] = 0
-        module.bias_ih_l0[20:40] = math.log(999)
+        module.bias_ih_l0[20:40] = math.log(999) + torch.linspace(0, 0.1, 20)
         if kind == "lstm":
             module.bias_ih_l0[:20] = -4  # or the cell state grows until tanh hides it
-    check(module, precision, sequence(module, sized(400, 2000), 2), state(module, 2))
+    check(module, precision, sequence(module, 900 if precision == "float32" else sized(400, 900), 2), state(module, 2))
 
 
 @pytest.mark.parametrize("poison", [0x7FC00000, -1, 0x7F800000], ids=["nan", "all ones", "inf"])

@@ -41,6 +41,12 @@ def test_lengths_with_nan_in_the_padding(kind, precision, hidden):
     assert torch.equal(h_n[:, LENGTHS == 0], h0[:, LENGTHS == 0])
 
 
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_lengths_where_backward_reads_the_output(bidirectional):
+    module = make("lstm", 20, bidirectional=bidirectional)
+    check(module, "tf32", sequence(module, 6, 9), None if bidirectional else state(module, 9), lengths=LENGTHS)
+
+
 @pytest.mark.parametrize("precision", ["tf32", "float32"])
 def test_nan_in_the_gradient_of_padding_goes_nowhere(precision):
     module = make("lstm", 20, bidirectional=True)

@@ -82,6 +82,8 @@ def _memory(ins: Instruction) -> _Encoded | None:
         return None
     loads, kind = ins.opcode.startswith("ld"), TYPES[ins.modifiers[-1]]
     values, (base, offset) = _names(operands[not loads]), _address(operands[loads])
+    if "param" in mods and base.startswith("%") and not offset:
+        return _Encoded(Op.parameter, values, [base], kind)
     if "param" in mods:
         return _Encoded(Op.cvt, values, [base], 64, kind & ~isa.FLOAT)
     if ins.opcode.endswith("matrix"):
@@ -128,12 +130,15 @@ def _computation(ins: Instruction) -> _Encoded | None:
 
 def assemble(program: Program) -> Binary:
     slots: dict[str, int] = {"": 0}  # so that a guard's sign can say whether it is negated
+    parameters = {name: slots.setdefault(name, len(slots)) for _, name in program.params}
     code = np.zeros((len(program.instructions) + 1, isa.COLUMNS), np.int64)
     code[-1, isa.OPCODE] = Op.exit
     for row, ins in zip(code, program.instructions, strict=False):
         e = _control(ins, program.labels) or _memory(ins) or _computation(ins)
         if not e or any(name.startswith("!") for name in e.sources):
             raise NotImplementedError(f"the simulator lacks `{ins.text}` ({ins.source_line})")
+        if e.op == Op.mov:  # a parameter's address is its slot
+            e.sources = [str(parameters.get(name, name)) for name in e.sources]
         guard = slots.setdefault(ins.guard.lstrip("!"), len(slots)) * (-1) ** (ins.guard[0] == "!") if ins.guard else 0
         operands = [slots.setdefault(name, len(slots)) for name in e.targets + e.sources]
         fields = [e.op, guard, e.type, e.source_type, e.mode, len(e.targets), len(e.sources), e.offset, *operands]

@@ -9,7 +9,7 @@ COLUMNS = OPERANDS + 16
 Op = IntEnum(
     "Op",
     """bra exit bar trap nothing
-    mov pack unpack selp bitand bitor bitxor bitnot lop3 prmt shl shr shf_l shf_r bfe bfi popc
+    mov parameter pack unpack selp bitand bitor bitxor bitnot lop3 prmt shl shr shf_l shf_r bfe bfi popc
     add sub mul mad mad_wide mad_hi div rem neg abs min max
     min_nan max_nan copysign ex2 lg2 tanh sqrt rsqrt rcp setp cvt
     shfl vote redux mma

@@ -177,7 +177,9 @@ def run_lanes(ins, registers, active):
             continue
         a, b, c = registers[ins[first], lane], registers[ins[first + 1], lane], registers[ins[first + 2], lane]
         result = 0
-        if op == Op.pack:
+        if op == Op.parameter:
+            result = registers[a, lane]
+        elif op == Op.pack:
             part = width // ins[SOURCES]
             for k in range(ins[SOURCES]):
                 result |= low_bits(registers[ins[first + k], lane], part) << k * part
