@@ -16,16 +16,14 @@ from .arguments import Gradients, Parameters, Saved, Sequences
 from .exchange import CHUNK_VALUES, Inbox, open_inbox, peek, receive, send, slot
 from .resident_common import (
     add_parts,
-    allocate_each,
+    allocate_operands,
+    allocate_partials,
     as_right_operand,
     barrier,
     hold_weights,
     indices,
     make_tiles,
     mma_layout,
-    operand_memory,
-    operand_type,
-    partial_memory,
     prefetch_each,
     round_operands,
     summing_layout,
@@ -162,11 +160,10 @@ def resident_backward(
 
     weights = hold_weights(of_direction(parameters.w_hh, direction), unit0, SPLITS, True, F, P)
     vectors = load_vectors(parameters, direction, unit, F)
-    depth: gl.constexpr = P.units // SPLITS
-    operands = allocate_each(F.gates, operand_type(stored), (SPLITS, depth, P.samples), operand_memory(depth))
+    operands = allocate_operands(F.gates, stored, SPLITS, P.units, P)
     factors = gl.allocate_shared_memory(gl.float32, (P.samples,), gl.SwizzledSharedLayout(1, 1, 1, [0]))
     buffers = (operands, factors)
-    partial = gl.allocate_shared_memory(gl.float32, (PARTS, P.samples, P.units), partial_memory(P.units))
+    partial = allocate_partials(1, PARTS, P)[0]
 
     # Each thread sums the vectors' gradients over all its steps and tiles, into one row of `gradients.vectors`.
     own_rows = Tile(direction, group.to(gl.int64) * P.samples, sample, unit, (sample >= 0) & (unit < F.hidden), sample)

@@ -21,8 +21,8 @@ def summing_layout(parts: int, samples: int, units: int, warps: int) -> gl.Block
     Less its first axis, it is the layout of the cell update. A warp stays within one sample, so that its accesses
     coalesce and the sample's largest value takes a single instruction.
     """
-    vector = max(1, min(4, samples * units // (32 * warps)))
     across = min(samples, warps)
+    vector = max(1, units * across // (32 * warps))
     return gl.BlockedLayout([parts, 1, vector], [1, 1, 32], [1, across, warps // across], [2, 1, 0])
 
 
@@ -33,19 +33,30 @@ def mma_layout(splits: int, warps: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.constexpr_function
-def operand_memory(depth: int) -> gl.SwizzledSharedLayout:
-    """[splits, depth, samples] in 16 bits, with no bank conflicts for the matrix loads."""
-    return gl.SwizzledSharedLayout(8, max(1, 64 // depth), min(8, depth // 8), [1, 2, 0])
+def _powers_of_two(below: int) -> list[int]:
+    return [1 << bit for bit in range(below.bit_length() - 1)]
 
 
 @gluon.constexpr_function
-def partial_memory(units: int) -> gl.SwizzledSharedLayout:
-    """[parts, samples, units] in float32."""
-    return gl.SwizzledSharedLayout(8, 2, min(4, units // 8), [2, 1, 0])
+def _operand_memory(splits: int, depth: int, samples: int) -> gl.SharedLinearLayout:
+    """[splits, depth, samples] in 16 bits, with no bank conflicts: a row for each sample, swizzled by 16 bytes."""
+    columns = [(n, 0) for n in _powers_of_two(splits * depth)]
+    rows = [(sample // max(1, 64 // (splits * depth)) * 8, sample) for sample in _powers_of_two(samples)]
+    return gl.SharedLinearLayout([[n // depth, n % depth, sample] for n, sample in columns + rows])
 
 
 @gluon.constexpr_function
-def operand_type(stored: gl.dtype) -> gl.dtype:
+def _partial_memory(parts: int, samples: int, units: int) -> gl.SharedLinearLayout:
+    """[parts, samples, units] in float32. An mma's lanes hold eight units of every second sample: spread those."""
+    rows = [[0, sample, sample // 2 * 8 % units] for sample in _powers_of_two(samples)]
+    if units == 16:  # a row covers half the banks, so samples four apart go side by side
+        rows.reverse()
+    columns = [[0, 0, unit] for unit in _powers_of_two(units)]
+    return gl.SharedLinearLayout(columns + rows + [[part, 0, 0] for part in _powers_of_two(parts)])
+
+
+@gluon.constexpr_function
+def _operand_type(stored: gl.dtype) -> gl.dtype:
     return gl.float16 if stored == gl.float32 else stored
 
 
@@ -56,7 +67,21 @@ def indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, layout: gl.constexpr) -> 
 
 
 @gluon.jit
-def allocate_each(COUNT: gl.constexpr, dtype: gl.constexpr, shape: gl.constexpr, layout: gl.constexpr) -> gl.tuple:
+def allocate_operands(
+    COUNT: gl.constexpr, stored: gl.constexpr, SPLITS: gl.constexpr, WIDTH: gl.constexpr, P: gl.constexpr
+) -> gl.tuple:
+    depth: gl.constexpr = WIDTH // SPLITS
+    layout: gl.constexpr = _operand_memory(SPLITS, depth, P.samples)
+    return _allocate_each(COUNT, _operand_type(stored), (SPLITS, depth, P.samples), layout)
+
+
+@gluon.jit
+def allocate_partials(COUNT: gl.constexpr, PARTS: gl.constexpr, P: gl.constexpr) -> gl.tuple:
+    return _allocate_each(COUNT, gl.float32, (PARTS, P.samples, P.units), _partial_memory(PARTS, P.samples, P.units))
+
+
+@gluon.jit
+def _allocate_each(COUNT: gl.constexpr, dtype: gl.constexpr, shape: gl.constexpr, layout: gl.constexpr) -> gl.tuple:
     """Separate buffers: the compiler puts a barrier between any two accesses to parts of a single one."""
     buffers = ()
     for _ in gl.static_range(COUNT):
@@ -98,7 +123,7 @@ def round_operands(values: gl.tuple, stored: gl.constexpr) -> gl.tuple:
     if stored == gl.float32:
         scale, unscale = _scales(gl.max(_largest(values), 1))
         values = [value * scale[:, None] for value in values]
-    return [value.to(operand_type(stored)) for value in values], unscale
+    return [value.to(_operand_type(stored)) for value in values], unscale
 
 
 @gluon.jit

@@ -15,16 +15,14 @@ from .arguments import Outputs, Parameters, Saved, Sequences
 from .exchange import CHUNK_VALUES, Inbox, open_inbox, peek, receive, send, slot
 from .resident_common import (
     add_parts,
-    allocate_each,
+    allocate_operands,
+    allocate_partials,
     as_right_operand,
     barrier,
     hold_weights,
     indices,
     make_tiles,
     mma_layout,
-    operand_memory,
-    operand_type,
-    partial_memory,
     prefetch_each,
     round_operands,
     summing_layout,
@@ -105,9 +103,8 @@ def resident_forward(
 
     weights = hold_weights(of_direction(parameters.w_hh, direction), unit0, SPLITS, False, F, P)
     vectors = load_vectors(parameters, direction, unit, F)
-    depth: gl.constexpr = P.chunk // SPLITS
-    operands = allocate_each(P.chunks, operand_type(stored), (SPLITS, depth, P.samples), operand_memory(depth))
-    partials = allocate_each(F.gates, gl.float32, (SPLITS, P.samples, P.units), partial_memory(P.units))
+    operands = allocate_operands(P.chunks, stored, SPLITS, P.chunk, P)
+    partials = allocate_partials(F.gates, SPLITS, P)
 
     message = 0
     for first in range(group * P.tiles * P.samples, batch, groups * P.tiles * P.samples):
