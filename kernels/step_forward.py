@@ -32,7 +32,7 @@ def advance(
 def record(
     values: tl.tuple, tile: Tile, place: Place, sequences: Sequences, outputs: Outputs, saved: Saved, F: tl.constexpr
 ) -> None:
-    """Padding gets zeros wherever the caller or a GEMM will read it."""
+    """Padding is written too, so that every result repeats: with zeros, where the caller or a GEMM will read it."""
     pre, before, after, gates = values
     operand = before[:1]
     if sequences.lengths is not None and sequences.offsets is None:
@@ -45,9 +45,9 @@ def record(
     if outputs.cells is not None:
         tl.store(pointers(outputs.cells, place.row, tile, 1, F), after[1], place.exists)
     if saved.pre is not None:
-        store_each(pointers(saved.pre, place.row, tile, F.all_slots, F), place.active, F.first_gate, pre, F)
+        store_each(pointers(saved.pre, place.row, tile, F.all_slots, F), place.exists, F.first_gate, pre, F)
     if saved.operand is not None:
         store_each(pointers(saved.operand, place.row, tile, F.stages, F), place.exists, F.stage, operand, F)
     if saved.others is not None:
         at = pointers(saved.others, place.row, tile, F.stages * (F.states - 1), F)
-        store_each(at, place.active, F.stage * (F.states - 1), before[1:], F)
+        store_each(at, place.exists, F.stage * (F.states - 1), before[1:], F)

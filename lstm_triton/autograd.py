@@ -92,12 +92,10 @@ def _differentiable_operator(path: str, save: bool, *arguments: Any) -> list[Ten
     call = operators.unflatten_call(*arguments)
     if transforms_active():  # on an exported program, which has no module left to choose the reference
         results = passes.forward(REFERENCE, call, False)
+    elif _needs_gradients(call.differentiable()):
+        results = _apply(path, call, save, True)
     else:
-        results = (
-            _apply(path, call, save, True)
-            if _needs_gradients(call.differentiable())
-            else _forward(path, call, save, True)
-        )
+        results = _forward(path, call, save, True)
     return operators.fill_absent(results, call.x)
 
 

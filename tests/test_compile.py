@@ -5,6 +5,7 @@ import torch
 from support import assert_within, make, sequence, state
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import lstm_triton
 from lstm_triton.measure.accuracy import TOLERANCES, evaluate, evaluate_in_float64, rnn_tf32
@@ -105,17 +106,17 @@ class Recorder(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("kind", ["lstm", "projected"])
-def test_opcheck(kind, device):
+@pytest.mark.parametrize("kind, lengths", [("lstm", None), ("lstm", torch.tensor([2, 1])), ("projected", None)])
+def test_opcheck(kind, lengths, device):
     module = make(kind, 20, device=device, bidirectional=True)
     x, hx = sequence(module, 3, 2), state(module, 2)
     with Recorder() as recorder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.compiler, "is_compiling", lambda: True)  # only then does the fallback use the operators
-        evaluate(module, x, hx)
+        evaluate(module, x, hx, lengths=lengths)
     operators = dict(recorder.calls)
     assert {"layer_forward", "layer_backward"} <= {each._opname for each in operators}
     for operator, args in operators.items():
-        args = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)
+        args = tree_map_only(torch.Tensor, torch.Tensor.detach, args)
         if operator._opname != "layer_backward":
-            torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.requires_grad_, args)
+            tree_map_only(torch.Tensor, lambda each: each.requires_grad_(each.is_floating_point()), args)
         torch.library.opcheck(operator, args)
