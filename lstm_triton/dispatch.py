@@ -96,7 +96,7 @@ def leaves_to_torch(input: object, rank: int) -> bool:
         return False
     if torch._C._is_any_autocast_enabled() and not (input.is_cuda and torch.get_autocast_dtype("cuda") == torch.half):
         return False  # torch.nn would choose the dtype itself
-    return not transforms_active()
+    return not (transforms_active() or torch.jit.is_tracing())
 
 
 def route(device: torch.device, dtype: torch.dtype, stock: bool, is_cell: bool) -> Route:

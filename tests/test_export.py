@@ -180,3 +180,10 @@ def test_onnx_through_the_tracer_with_packing_and_another_batch():
     axes = {"x": {0: "steps", 1: "batch"}, "lengths": {0: "batch"}}
     torch.onnx.export(model, example, file := io.BytesIO(), dynamo=False, input_names=list(axes), dynamic_axes=axes)
     assert_close(run_onnx(file.getvalue(), *other), [model(*other)])
+
+
+def test_onnx_unrolls_what_it_has_no_node_for():
+    model = Model(make("projected", 20, device="cpu")).eval()
+    x = sequence(model.rnn, 3, 2)
+    proto = torch.onnx.export(model, (x,), verbose=False).model_proto
+    assert_close(run_onnx(proto.SerializeToString(), x), tree_leaves(model(x)))
