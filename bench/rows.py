@@ -64,9 +64,9 @@ def shrunk(workload: Workload) -> Workload:
     )
 
 
-def simulated(architecture: int = 90) -> AbstractContextManager[None]:
+def simulated() -> AbstractContextManager[None]:
     sys.path.append(str(HERE.parent / "tests"))
-    import_module("ptxsim").install(architecture)
+    import_module("ptxsim").install()
     return lstm_triton.use_backend("triton")
 
 
@@ -79,7 +79,7 @@ def open_device(rehearse: bool) -> tuple[torch.device, AbstractContextManager[No
 
 
 def in_parallel(function: Callable[[Any], Any], jobs: Sequence[Any]) -> list[Any]:
-    """For filling Triton's cache on every core. Each process takes about half a gigabyte of the GPU."""
+    """For filling Triton's cache on every core. Each process opens a CUDA context of its own."""
     workers = min(len(jobs), os.cpu_count() or 1, 16)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         return list(pool.map(function, jobs))

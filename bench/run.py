@@ -14,7 +14,6 @@ import triton
 
 import lstm_triton
 from lstm_triton.cli.bench import report
-from lstm_triton.measure.accuracy import evaluate
 from lstm_triton.measure.comparison import compare
 from lstm_triton.measure.contenders import OURS, OURS_PLAIN, contenders
 from lstm_triton.measure.timing import ROUNDS
@@ -30,7 +29,7 @@ RESULTS = rows.HERE / "results"
 
 def _compile(workload: Workload) -> None:
     found = contenders(replace(workload, steps=min(workload.steps, 2)), torch.device("cuda"))
-    evaluate(found[OURS].module, *found[OURS].args, **found[OURS].kwargs)
+    found[OURS].evaluate()
     for name in found.keys() & {OURS, OURS_PLAIN}:
         found[name].training()()
         found[name].inference()()

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from tqdm import trange
 
-from lstm_triton.measure.accuracy import evaluate, tolerance
+from lstm_triton.measure.accuracy import tolerance
 from lstm_triton.measure.comparison import largest_error
 from lstm_triton.measure.contenders import OURS, Contender, contenders
 from lstm_triton.measure.workload import DTYPE_NAMES, Workload
@@ -30,13 +30,9 @@ def _layers(rng: random.Random, count: int) -> list[Workload]:
     return layers
 
 
-def _run(contender: Contender) -> dict[str, torch.Tensor]:
-    return evaluate(contender.module, *contender.args, **contender.kwargs)
-
-
 def _compile(layer: Workload) -> None:
     for batch in BATCHES:
-        _run(contenders(replace(layer, batch=batch), torch.device("cuda"))[OURS])
+        contenders(replace(layer, batch=batch), torch.device("cuda"))[OURS].evaluate()
 
 
 def soak(layers: list[Workload], cases: int, rng: random.Random, device: torch.device) -> None:
@@ -49,12 +45,12 @@ def soak(layers: list[Workload], cases: int, rng: random.Random, device: torch.d
         steps, batch = (rng.randint(2, 40), rng.randint(1, rng.choice(BATCHES))) if on_gpu else (2, rng.randint(1, 9))
         workload = replace(layer, steps=steps, batch=batch)
         ours = Contender(modules[layer], *workload.inputs(device).call(layer.sequences))
-        first = _run(ours)
+        first = ours.evaluate()
         if on_gpu:
             with torch.cuda.stream(stream):
                 for _ in range(rng.randint(1, 8)):
                     (noise @ noise).relu_()
-        second = _run(ours)
+        second = ours.evaluate()
         if changed := [name for name in first if not torch.equal(first[name], second[name])]:
             raise SystemExit(f"{workload.describe()}: a repeat changed {changed}")
         if case % 20 == 0 and not (error := largest_error(ours)) <= tolerance(getattr(torch, layer.dtype)):

@@ -35,10 +35,8 @@ def backward(call: Call, results: Results, upstream: Upstream, needs: Needs) -> 
     dc0 = torch.empty_like(call.c0) if needs.c0 and call.c0 is not None else None
     vectors = None
     if needs.weights and call.has_vectors:
-        if isinstance(plan.tiling, Resident) and call.batch:
-            vectors = x.new_empty(plan.groups * plan.tiling.samples, cell.vectors * width, dtype=torch.float32)
-        else:
-            vectors = x.new_empty(call.batch, cell.vectors * width, dtype=torch.float32)
+        rows = plan.groups * plan.tiling.samples if isinstance(plan.tiling, Resident) and call.batch else call.batch
+        vectors = x.new_empty(rows, cell.vectors * width, dtype=torch.float32)
     if call.batch:
         with device.current(x):
             run_backward(call, plan, results, (dh_n, dc_n), (dh0, dc0), Gradients(dy, d_cells, d_pre, vectors))

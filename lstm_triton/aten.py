@@ -11,9 +11,8 @@ from .reference import initial_state
 STOCK_CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")  # also the operators' names
 
 
-def expresses(call: Call) -> bool:
-    lengths, _, reset = call.sequences
-    return call.cell in STOCK_CELLS and not call.trace and lengths is None and reset is None
+def expresses(cell: str, lengths: Tensor | None = None, reset: Tensor | None = None, trace: bool = False) -> bool:
+    return cell in STOCK_CELLS and lengths is None and reset is None and not trace
 
 
 def stack(

@@ -25,8 +25,9 @@ def forward(path: str, call: Call, save: bool) -> Results:
     if path == KERNELS:
         results: Results = _kernels().forward(call, save)
         return results
+    stock = path != REFERENCE and aten.expresses(call.cell, call.sequences.lengths, call.sequences.reset, call.trace)
     with torch.autocast(call.x.device.type, enabled=False):
-        return aten.layer(call) if path != REFERENCE and aten.expresses(call) else reference.layer(call)
+        return aten.layer(call) if stock else reference.layer(call)
 
 
 def backward(path: str, call: Call, results: Results, upstream: Upstream, needs: Needs) -> Downstream:

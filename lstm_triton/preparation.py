@@ -94,8 +94,7 @@ def prepare(
         states = [each.unsqueeze(1) for each in states]
     elif packed and input.sorted_indices is not None:
         states = [each.index_select(1, input.sorted_indices) for each in states]
-    stock = options.cell in aten.STOCK_CELLS and lengths is None and reset is None and not trace
-    way = route(x.device, x.dtype, stock, False)
+    way = route(x.device, x.dtype, aten.expresses(options.cell, lengths, reset, trace), False)
     if packed and (way.path != ATEN or way.opaque):
         sequences = _packed_sequences(input.batch_sizes, x.device)
     else:
@@ -114,5 +113,5 @@ def prepare_cell(cell: str, input: Tensor, hx: Any, weights: Weights) -> Prepare
         checks.weights_and_states(cell, x, cast, 1, states, x.shape[:-1])
     if x.dim() == 1:
         x, states = x.unsqueeze(0), [each.unsqueeze(0) for each in states]
-    way = route(x.device, x.dtype, cell in aten.STOCK_CELLS, True)
+    way = route(x.device, x.dtype, aten.expresses(cell), True)
     return Prepared(way, is_exact(x.dtype, True), x, states, cast, Sequences(None, None, None))

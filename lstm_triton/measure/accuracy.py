@@ -50,8 +50,6 @@ def evaluate(module: nn.Module, *args: Any, gradient_scale: float = 1.0, **kwarg
     args = _map_floats(lambda each: each.detach().requires_grad_(), args)
     results = _floats(module(*args, **kwargs), "result")
     outputs = [each for each in results.values() if each.requires_grad]
-    if not outputs:
-        return results
     generator = torch.Generator(outputs[0].device).manual_seed(0)
     upstream = [  # exact in every dtype
         torch.randn(each.shape, generator=generator, device=each.device).bfloat16().to(each.dtype) * gradient_scale

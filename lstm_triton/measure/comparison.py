@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from ..explanation import explain
-from .accuracy import errors, evaluate, evaluate_in_float64, tolerance
+from .accuracy import errors, evaluate_in_float64, tolerance
 from .contenders import OURS, TORCH, Contender, contenders
 from .timing import ROUNDS, Step, Timing, graphed, peak_bytes, time_alternately
 from .workload import Workload
@@ -31,8 +31,8 @@ class Comparison:
 
 
 def largest_error(contender: Contender) -> float:
-    module, args, kwargs = contender.module, contender.args, contender.kwargs
-    return max(errors(evaluate(module, *args, **kwargs), evaluate_in_float64(module, *args, **kwargs)).values())
+    got = contender.evaluate()
+    return max(errors(got, evaluate_in_float64(contender.module, *contender.args, **contender.kwargs)).values())
 
 
 def check(workload: Workload, device: torch.device) -> Comparison:

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_map
 
 from ..convert import convert
+from .accuracy import evaluate
 from .timing import Step
 from .workload import Workload
 
@@ -28,6 +29,9 @@ class Contender:
         result = self.module(*args, **self.kwargs)
         output = result[0] if isinstance(result, tuple) else result
         return output.data if isinstance(output, PackedSequence) else output
+
+    def evaluate(self) -> dict[str, Tensor]:
+        return evaluate(self.module, *self.args, **self.kwargs)
 
     def inference(self) -> Step:
         return torch.no_grad()(lambda: self._output(*self.args))
