@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 from tqdm import trange
 
-from lstm_triton.measure.accuracy import tolerance
 from lstm_triton.measure.comparison import largest_error
 from lstm_triton.measure.contenders import OURS, Contender, contenders
 from lstm_triton.measure.workload import DTYPE_NAMES, Workload
@@ -53,7 +52,7 @@ def soak(layers: list[Workload], cases: int, rng: random.Random, device: torch.d
         second = ours.evaluate()
         if changed := [name for name in first if not torch.equal(first[name], second[name])]:
             raise SystemExit(f"{workload.describe()}: a repeat changed {changed}")
-        if case % 20 == 0 and not (error := largest_error(ours)) <= tolerance(getattr(torch, layer.dtype)):
+        if case % 20 == 0 and not (error := largest_error(ours)) <= layer.tolerance:
             raise SystemExit(f"{workload.describe()}: error {error:.1e}")
 
 

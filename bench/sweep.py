@@ -16,7 +16,6 @@ from lstm_triton.kernels import device as kernel_device
 from lstm_triton.kernels import plan as rules
 from lstm_triton.kernels.plan import Plan, Resident
 from lstm_triton.kernels.spec import CELLS
-from lstm_triton.measure.accuracy import tolerance
 from lstm_triton.measure.comparison import largest_error
 from lstm_triton.measure.contenders import OURS, TORCH, Contender, contenders
 from lstm_triton.measure.timing import graphed, time_alternately
@@ -109,11 +108,7 @@ def main() -> None:
             for name, plan in plans[workload].items():
                 error = next(errors)
                 with _forced(plan):
-                    times = (
-                        _time(found[OURS], device, in_graph)
-                        if error <= tolerance(getattr(torch, workload.dtype))
-                        else []
-                    )
+                    times = _time(found[OURS], device, in_graph) if error <= workload.tolerance else []
                 print(
                     f"  {name:<24}{''.join(f'{each:10.3f}' for each in times) or 'WRONG':>20}{error:9.1e}", flush=True
                 )

@@ -37,6 +37,10 @@ def test_the_tables_are_read():
     assert table["tagger"] == Workload("tagger", "LSTM", 60, 32, 256, 256, 1, True, "float32", "packed", shortest=5)
 
 
+def test_a_cell_is_held_to_exact_float32():
+    assert (TINY.tolerance, replace(TINY, cell="LSTMCell").tolerance) == (2e-3, 2e-5)
+
+
 def test_floor():
     ceilings = {"bytes_per_second": 1e30, "operations_per_second": 1e3}
     assert floor_milliseconds(TINY, ceilings) == pytest.approx(3 * 2 * 24 * 32 * 11)

@@ -15,12 +15,6 @@ from ..dispatch import rnn_settings, use_backend
 TOLERANCES = {"float32": 2e-5, "tf32": 2e-3, "float16": 4e-3, "bfloat16": 3e-2}
 
 
-def tolerance(dtype: torch.dtype) -> float:
-    """Under the current TF32 setting for RNNs."""
-    tf32 = dtype == torch.float32 and rnn_settings.fp32_precision == "tf32"
-    return TOLERANCES["tf32" if tf32 else str(dtype).removeprefix("torch.")]
-
-
 @contextmanager
 def rnn_tf32(enabled: bool) -> Iterator[None]:
     found, rnn_settings.fp32_precision = rnn_settings.fp32_precision, "tf32" if enabled else "ieee"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from ..explanation import explain
-from .accuracy import errors, evaluate_in_float64, tolerance
+from .accuracy import errors, evaluate_in_float64
 from .contenders import OURS, TORCH, Contender, contenders
 from .timing import ROUNDS, Step, Timing, graphed, peak_bytes, time_alternately
 from .workload import Workload
@@ -38,9 +38,7 @@ def largest_error(contender: Contender) -> float:
 def check(workload: Workload, device: torch.device) -> Comparison:
     found = contenders(replace(workload, steps=min(workload.steps, CHECKED_STEPS)), device)
     path = str(explain(found[OURS].module, *found[OURS].args, **found[OURS].kwargs))
-    return Comparison(
-        path, {name: largest_error(found[name]) for name in (OURS, TORCH)}, tolerance(getattr(torch, workload.dtype))
-    )
+    return Comparison(path, {name: largest_error(found[name]) for name in (OURS, TORCH)}, workload.tolerance)
 
 
 def compare(

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
+from ..dispatch import is_exact
+from .accuracy import TOLERANCES
+
 CELL_NAMES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell")
 DTYPE_NAMES = ("float32", "float16", "bfloat16")
 
@@ -36,6 +39,12 @@ class Workload:
     @property
     def is_cell(self) -> bool:
         return self.cell.endswith("Cell")
+
+    @property
+    def tolerance(self) -> float:
+        """Under the TF32 setting that this module follows."""
+        tf32 = self.dtype == "float32" and not is_exact(torch.float32, self.is_cell)
+        return TOLERANCES["tf32" if tf32 else self.dtype]
 
     def describe(self) -> str:
         sizes = f"B={self.batch} I={self.input} H={self.hidden} {self.dtype}"
