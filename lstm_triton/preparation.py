@@ -57,12 +57,9 @@ def _time_major(tensor: Tensor, batched: bool, options: Options) -> Tensor:
 
 
 def _to_device(tensor: Tensor, x: Tensor) -> Tensor:
-    return tensor.to(x.device, non_blocking=x.is_cuda and not tensor.is_cuda and not _pinned(tensor))
-
-
-def _pinned(tensor: Tensor) -> bool:
-    """A copy from pinned memory would read it later, when the caller may have changed it."""
-    return not torch.compiler.is_compiling() and tensor.is_pinned()
+    # A copy from pinned memory would read it later, when the caller may have changed it. Compiled code cannot tell.
+    pageable = x.is_cuda and not (tensor.is_cuda or torch.compiler.is_compiling() or tensor.is_pinned())
+    return tensor.to(x.device, non_blocking=pageable)
 
 
 def prepare(
