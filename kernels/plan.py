@@ -108,7 +108,7 @@ def _resident(cell: Cell, hidden: int, batch: int, directions: int, half: bool, 
 
 
 def stepwise_tilings(exact: bool) -> tuple[Stepwise, Stepwise]:
-    return Stepwise(16, 16, 32 if exact else 64, 4), Stepwise(64, 32, 32, 8)
+    return Stepwise(16, 16, 32 if exact else 64, 4), Stepwise(32, 32, 32, 4)
 
 
 def stepwise_plan(tiling: Stepwise, hidden: int, batch: int, directions: int, reason: str) -> Plan:

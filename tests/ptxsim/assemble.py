@@ -13,7 +13,7 @@ from .parse import Instruction, Operand, Program
 _BITWISE = {"and": Op.bitand, "or": Op.bitor, "xor": Op.bitxor, "not": Op.bitnot}
 _ARITHMETIC = "selp lop3 prmt shl shr bfe bfi popc add sub mul mad div rem neg abs min max copysign"
 _PLAIN = {name: Op[name] for name in f"{_ARITHMETIC} ex2 lg2 tanh sqrt rsqrt rcp".split()} | _BITWISE | {"fma": Op.mad}
-_HARMLESS = {"rn", "rna", "lo", "ftz", "approx", "full"}
+_HARMLESS = {"rn", "lo", "ftz", "approx", "full"}
 _UNSIGNED_TESTS = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
 
 
@@ -96,22 +96,41 @@ def _memory(ins: Instruction) -> _Encoded | None:
     return _Encoded(Op[ins.opcode], targets, sources, kind, mode=mode, offset=offset)
 
 
+def _atomic(ins: Instruction) -> _Encoded | None:
+    if ins.opcode not in ("atom", "red") or any(mod.startswith("shared") for mod in ins.modifiers):
+        return None
+    modes = [each for each in isa.Atomic if each.name.rstrip("_") in ins.modifiers]
+    kind = next(TYPES[mod] for mod in ins.modifiers if mod in TYPES)
+    if not modes or kind & isa.PAIR or (kind & isa.FLOAT and modes[0] != isa.Atomic.add):
+        return None
+    returns = ins.opcode == "atom"
+    base, offset = _address(ins.operands[returns])
+    targets, values = _names(*ins.operands[:returns]), _names(*ins.operands[returns + 1 :])
+    return _Encoded(Op.atom, targets, [base, *values], kind, mode=modes[0], offset=offset)
+
+
 def _computation(ins: Instruction) -> _Encoded | None:
     name, types = ins.opcode, [TYPES[mod] for mod in ins.modifiers if mod in TYPES]
     mods = [mod for mod in ins.modifiers if mod not in TYPES]
-    targets, sources = _names(ins.operands[0]), _names(*ins.operands[1:])
+    targets, sources = _names(*ins.operands[:1]), _names(*ins.operands[1:])
     rest = set(mods) - _HARMLESS
 
-    def encoded(op: Op, mode: int = 0) -> _Encoded:
-        return _Encoded(op, targets, sources, types[0], types[-1], mode)
+    if not types:
+        return None
+
+    def encoded(op: Op, mode: int = 0, offset: int = 0) -> _Encoded:
+        return _Encoded(op, targets, sources, types[0], types[-1], mode, offset)
 
     if name in ("mov", "cvta"):
         return encoded(Op.unpack if len(targets) > 1 else Op.pack if len(sources) > 1 else Op.mov)
-    if name == "setp" and len(sources) == 2:
-        test = _UNSIGNED_TESTS.get(mods[0], mods[0])
-        return encoded(Op.setp, isa.Test[test.removesuffix("u")] + isa.UNORDERED * test.endswith("u"))
-    if name == "cvt" and len(rest) <= 1 and rest <= set(isa.Rounding.__members__):
-        return encoded(Op.cvt, isa.Rounding[rest.pop() if rest else "rn"])
+    if name in ("setp", "set"):
+        test, join = _UNSIGNED_TESTS.get(mods[0], mods[0]), 0
+        if len(sources) == 3:
+            join = -_BITWISE[mods[1]] if sources[2].startswith("!") else _BITWISE[mods[1]]
+            sources[2] = sources[2].lstrip("!")
+        return encoded(Op[name], isa.Test[test.removesuffix("u")] + isa.UNORDERED * test.endswith("u"), join)
+    if name == "cvt" and len(rounding := rest - {"satfinite"}) <= 1 and rounding <= set(isa.Rounding.__members__):
+        return encoded(Op.cvt, isa.Rounding[rounding.pop() if rounding else "rn"], isa.FINITE * ("satfinite" in rest))
     if name in ("mul", "mad") and rest in ({"wide"}, {"hi"}):
         sources += ["0"] * (name == "mul")
         return encoded(Op[f"mad_{rest.pop()}"])
@@ -119,8 +138,12 @@ def _computation(ins: Instruction) -> _Encoded | None:
         return encoded(Op[f"{name}_nan"])
     if name == "shf" and "wrap" in mods:
         return encoded(Op[f"shf_{mods[0]}"])
-    if name in ("shfl", "vote", "redux"):
-        return encoded(Op[name], {"shfl": isa.Shuffle, "vote": isa.Vote, "redux": Op}[name][mods[1]])
+    if name in ("shfl", "vote"):
+        return encoded(Op[name], {"shfl": isa.Shuffle, "vote": isa.Vote}[name][mods[1]])
+    if name == "redux" and not types[0] & isa.FLOAT:
+        return encoded(Op.redux, _PLAIN[mods[1]])
+    if name == "movmatrix":
+        return encoded(Op.movmatrix)
     if name == "mma" and {"m16n8k16", "m16n8k8"} & set(mods) and types[0] == isa.F32:
         return _Encoded(Op.mma, targets, sources, types[1])
     if name in _PLAIN and not rest:
@@ -134,7 +157,7 @@ def assemble(program: Program) -> Binary:
     code = np.zeros((len(program.instructions) + 1, isa.COLUMNS), np.int64)
     code[-1, isa.OPCODE] = Op.exit
     for row, ins in zip(code, program.instructions, strict=False):
-        e = _control(ins, program.labels) or _memory(ins) or _computation(ins)
+        e = _control(ins, program.labels) or _memory(ins) or _atomic(ins) or _computation(ins)
         if not e or any(name.startswith("!") for name in e.sources):
             raise NotImplementedError(f"the simulator lacks `{ins.text}` ({ins.source_line})")
         if e.op == Op.mov:  # a parameter's address is its slot

@@ -1,9 +1,12 @@
 """A Triton driver whose device is the simulator."""
 
-import os
+import operator
 import random
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache, wraps
+from importlib import import_module
+from importlib.util import find_spec
 from math import prod
 from typing import Any
 
@@ -11,12 +14,15 @@ import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime import driver as drivers
 
-from .assemble import assemble
+from .assemble import Binary, assemble
+from .cublas import HANDLE, Cublas
 from .parse import parse
+from .pointers import span_of, spans_holding
 from .scheduler import KernelFault, Launch
 
-SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 120: 101376}
+SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 110: 232448, 120: 101376}
 
 
 def _runtime_arguments(types: Any, values: Any) -> Iterator[tuple[str, Any]]:
@@ -27,9 +33,36 @@ def _runtime_arguments(types: Any, values: Any) -> Iterator[tuple[str, Any]]:
             yield kind, value
 
 
+def _scalar_bits(kind: str, value: Any) -> int:
+    if kind.startswith("fp"):
+        return int.from_bytes(struct.pack("<d" if kind == "fp64" else "<f", value), "little", signed=True)
+    if kind == "i32" and not -(2**31) <= value < 2**31:
+        raise OverflowError(f"{value} does not fit the i32 that the kernel was compiled for")
+    return operator.index(value)
+
+
+def _parameters(types: Any, values: Any) -> tuple[list[int], np.ndarray]:
+    """The kernel's parameters as bits, and the address ranges that it may touch."""
+    bits, addresses, spans = [], [], set()
+    for kind, value in _runtime_arguments(types, values):
+        if kind[0] != "*":
+            bits.append(_scalar_bits(kind, value))
+        elif value is None or isinstance(value, int):
+            bits.append(value or 0)
+            addresses.append(value or 0)
+        else:
+            bits.append(value.data_ptr())
+            spans.add(span_of(value))
+    spans.update(spans_holding(addresses).values())
+    return bits, np.array(sorted(spans - {None}), np.int64).reshape(-1, 2)
+
+
 class SimulatedDriver:
-    def __init__(self, arch: int, sms: int, seed: int) -> None:
-        self.arch, self.sms, self.rng = arch, sms, random.Random(seed)
+    # One for all drivers: the package keeps the function that it finds there.
+    cublas = Cublas(executes=lambda: drivers.active.execute)
+
+    def __init__(self, arch: int, sms: int, seed: int, execute: bool = True) -> None:
+        self.arch, self.sms, self.rng, self.execute = arch, sms, random.Random(seed), execute
         self.utils = self
 
     def get_current_target(self) -> GPUTarget:
@@ -56,39 +89,55 @@ class SimulatedDriver:
         pass
 
     def launcher_cls(self, source: Any, metadata: Any) -> Any:
-        cache = triton.runtime.cache.get_cache_manager(metadata.hash)
-        with open(cache.get_file(f"{metadata.name[:150]}.ptx")) as file:
-            binary = assemble(parse(file.read()))
+        files = triton.runtime.cache.get_cache_manager(metadata.hash)
+        with open(files.get_file(f"{metadata.name[:150]}.ptx")) as file:
+            ptx = file.read()
+        binary = cache(lambda: assemble(parse(ptx)))
+        if self.execute:
+            binary()  # so that loading refuses an unknown instruction
 
-        def run(x: int, y: int, z: int, *rest: Any) -> None:
-            driver = triton.runtime.driver.active  # a compiled kernel outlives the driver that loaded it
-            (launch_metadata, enter_hook), arguments = rest[3:5], rest[6:]
+        def run(x, y, z, stream, function, packed_metadata, launch_metadata, enter_hook, exit_hook, *arguments):
+            driver = drivers.active  # a compiled kernel outlives the driver that loaded it
             if enter_hook is not None:
                 enter_hook(launch_metadata)
-            grid, spans, bits = (x, y, z), set(), []
-            if metadata.launch_cooperative_grid and prod(grid) > driver.sms:
-                raise KernelFault(f"a cooperative launch of {prod(grid)} blocks does not fit {driver.sms} SMs")
-            if max(y, z) > 65535:
-                raise KernelFault(f"the grid {grid} is too large")
-            for kind, value in _runtime_arguments(source.signature.values(), arguments):
-                if kind[0] == "*":
-                    storage = value.untyped_storage()
-                    spans.add((storage.data_ptr(), storage.data_ptr() + storage.nbytes()))
-                    value = value.data_ptr()
-                elif kind.startswith("fp"):
-                    value = int.from_bytes(struct.pack("<d" if kind == "fp64" else "<f", value), "little")
-                bits.append(int(value))
-            # Triton appends two scratch pointers
-            parameters = dict(zip((name for _, name in binary.program.params), [*bits, 0, 0], strict=True))
-            ranges = np.array(sorted(spans), np.int64).reshape(-1, 2)
-            Launch(binary, grid, metadata.num_warps, metadata.shared, parameters, ranges, driver.rng).run(driver.sms)
+            if driver.execute:
+                driver.launch(binary(), metadata, (x, y, z), *_parameters(source.signature.values(), arguments))
+            if exit_hook is not None:
+                exit_hook(launch_metadata)
 
         return run
 
+    def launch(
+        self, binary: Binary, metadata: Any, grid: tuple[int, int, int], bits: list[int], spans: np.ndarray
+    ) -> None:
+        if metadata.launch_cooperative_grid and prod(grid) > self.sms:
+            raise KernelFault(f"a cooperative launch of {prod(grid)} blocks does not fit {self.sms} SMs")
+        if max(grid[1:]) > 65535:
+            raise KernelFault(f"the grid {grid} is too large")
+        # Triton appends two scratch pointers
+        parameters = dict(zip((name for _, name in binary.program.params), [*bits, 0, 0], strict=True))
+        Launch(binary, grid, metadata.num_warps, metadata.shared, parameters, spans, self.rng).run(self.sms)
 
-def install(arch: int = 90, sms: int = 132, seed: int = 0) -> SimulatedDriver:
-    """Make the simulator Triton's active driver."""
-    os.environ["DISABLE_MMA_V3"] = "1"  # tl.dot then uses mma.sync: wgmma is not simulated
-    driver = SimulatedDriver(arch, sms, seed)
-    triton.runtime.driver.set_active(driver)
+
+def _while_simulating(real: Callable[[], Any], answer: Any) -> Callable[[], Any]:
+    """A process that has a GPU may go back to its real driver, and then needs the real cuBLAS."""
+    return wraps(real)(lambda: answer if isinstance(drivers.active, SimulatedDriver) else real())
+
+
+@cache
+def _replace_cublas() -> None:
+    torch.cuda.current_blas_handle = _while_simulating(torch.cuda.current_blas_handle, HANDLE)
+    if find_spec("lstm_triton.kernels.products") and find_spec("lstm_triton.kernels.products.cublas"):
+        module = import_module("lstm_triton.kernels.products.cublas")
+        module.load_library = _while_simulating(module.load_library, SimulatedDriver.cublas)
+
+
+def install(arch: int = 90, sms: int = 132, seed: int = 0, execute: bool = True) -> SimulatedDriver:
+    """Make the simulator Triton's active driver, and its stand-in the package's cuBLAS.
+
+    Without `execute`, kernels compile and load but nothing runs, which leaves the host's work to be timed.
+    """
+    driver = SimulatedDriver(arch, sms, seed, execute)
+    drivers.set_active(driver)
+    _replace_cublas()
     return driver

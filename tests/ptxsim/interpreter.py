@@ -1,6 +1,6 @@
 """One warp's control flow."""
 
-from .isa import EPOCH, FAULT_AT, GUARD, LANE_PCS, MODE, OFFSET, OPCODE, Op, Space, Stop
+from .isa import ARRIVED, EPOCH, FAULT_AT, GUARD, LANE_PCS, MODE, OFFSET, OPCODE, POLLED, TARGETS, Op, Space, Stop
 from .lanes import run_lanes
 from .memory import run_memory
 from .values import compiled
@@ -18,10 +18,10 @@ def _move(state, lanes, pc):
 
 @compiled
 def _earliest(state, end):
-    """The lowest program counter, the lanes that are at it, and the next lowest."""
+    """The lowest program counter, the lanes that are at it, and the next lowest. Lanes at a barrier wait."""
     pc, lanes, following = end + 1, 0, end + 1
     for lane in range(32):
-        at = state[LANE_PCS + lane]
+        at = end if state[ARRIVED] >> lane & 1 else state[LANE_PCS + lane]
         if at < pc:
             pc, lanes, following = at, 1 << lane, pc
         elif at == pc:
@@ -33,13 +33,20 @@ def _earliest(state, end):
 
 @compiled
 def run_warp(code, registers, state, shared, spans, copies, scratch):
-    """Run until a barrier, a jump back after a poll, the end or a fault. Diverged lanes run lowest address first."""
+    """Run until a barrier, a jump back after a poll, an atomic that changes memory, the end or a fault.
+
+    Diverged lanes run lowest address first.
+    """
     end, polled = len(code) - 1, False
     pc, lanes, following = _earliest(state, end)
     for _ in range(LONGEST_RUN):
         if pc >= following:
             _move(state, lanes, pc)
             pc, lanes, following = _earliest(state, end)
+        if pc == end and state[ARRIVED]:
+            state[ARRIVED] = 0
+            state[EPOCH] += 1
+            return Stop.barrier.value
         if pc == end:
             return Stop.exit.value
         ins, active = code[pc], lanes
@@ -52,10 +59,12 @@ def run_warp(code, registers, state, shared, spans, copies, scratch):
         if not active or op == Op.nothing:
             continue
         if op >= Op.ld:
-            polled |= op == Op.ld and ins[MODE] == Space.polled
-            fault = run_memory(ins, registers, active, state, shared, spans, copies, scratch)
-            if fault:
-                return fault
+            polled |= (op == Op.ld and ins[MODE] == Space.polled) or (op == Op.atom and ins[TARGETS] > 0)
+            state[POLLED] |= polled
+            stop = run_memory(ins, registers, active, state, shared, spans, copies, scratch)
+            if stop:
+                _move(state, lanes, pc)
+                return stop
         elif op >= Op.shfl:
             run_warpwide(ins, registers, active, scratch)
         elif op >= Op.mov:
@@ -64,8 +73,8 @@ def run_warp(code, registers, state, shared, spans, copies, scratch):
             return Stop.trap.value
         elif op == Op.bar:
             _move(state, lanes, pc)
-            state[EPOCH] += 1
-            return Stop.barrier.value
+            state[ARRIVED] |= active  # the others may still be on their way, at a higher address
+            pc, lanes, following = _earliest(state, end)
         else:
             target = ins[OFFSET] if op == Op.bra else end
             _move(state, lanes, pc)

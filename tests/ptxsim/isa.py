@@ -11,20 +11,23 @@ Op = IntEnum(
     """bra exit bar trap nothing
     mov parameter pack unpack selp bitand bitor bitxor bitnot lop3 prmt shl shr shf_l shf_r bfe bfi popc
     add sub mul mad mad_wide mad_hi div rem neg abs min max
-    min_nan max_nan copysign ex2 lg2 tanh sqrt rsqrt rcp setp cvt
-    shfl vote redux mma
-    ld st ldmatrix stmatrix cp_async cp_commit cp_wait""",
+    min_nan max_nan copysign ex2 lg2 tanh sqrt rsqrt rcp setp set cvt
+    shfl vote redux movmatrix mma
+    ld st atom ldmatrix stmatrix cp_async cp_commit cp_wait""",
 )
 Test = IntEnum("Test", "eq ne lt le gt ge nan num", start=0)
 UNORDERED = 8  # added to a Test
-Rounding = IntEnum("Rounding", "rn rni rzi rmi rpi sat", start=0)
+# The OFFSET of a comparison is the Op that joins it with a predicate, negated if the predicate is.
+Rounding = IntEnum("Rounding", "rn rna rni rzi rmi rpi sat", start=0)
+FINITE = 1  # OFFSET of a conversion with .satfinite
+Atomic = IntEnum("Atomic", "add min max and_ or_ xor inc exch cas", start=0)
 Shuffle = IntEnum("Shuffle", "idx up down bfly", start=0)
 Vote = IntEnum("Vote", "any all ballot", start=0)
 Space = IntEnum("Space", "plain polled shared", start=0)
 FLUSH = 1  # MODE of float arithmetic with .ftz
 
 # Why a warp stopped. Everything from `trap` on is a fault.
-Stop = IntEnum("Stop", "barrier poll exit trap misaligned out_of_bounds race runaway")
+Stop = IntEnum("Stop", "barrier poll signal exit trap misaligned out_of_bounds race runaway")
 
 # A type is its width in bits plus these flags.
 WIDTH, SIGNED, FLOAT, BRAIN, TENSOR_FLOAT, PAIR = 127, 128, 256, 512, 1024, 2048
@@ -34,7 +37,7 @@ TYPES |= {kind + str(bits): bits | (SIGNED if kind == "s" else 0) for kind in "b
 TYPES |= {f"{name}x2": TYPES[name] | PAIR for name in ("f16", "bf16", "f32")}
 TYPES["tf32"] = F32 | TENSOR_FLOAT
 
-# Columns of a warp's state; the last 32 hold each lane's program counter.
-WARP, EPOCH, STORED, FAULT_AT, COPIES, GROUP, LANE_PCS = range(7)
+# Columns of a warp's state; the last 32 hold each lane's program counter. ARRIVED is the lanes at a barrier.
+WARP, EPOCH, STORED, POLLED, FAULT_AT, COPIES, GROUP, ARRIVED, LANE_PCS = range(9)
 
 POISON = 0x7FC1_7FC1_7FC1_7FC1  # NaN in every float format

@@ -5,9 +5,11 @@ import math
 import numpy as np
 
 from .isa import (
+    FINITE,
     FLOAT,
     FLUSH,
     MODE,
+    OFFSET,
     OPCODE,
     OPERANDS,
     PAIR,
@@ -148,6 +150,21 @@ def _setp(mode, kind, a, b):
 
 
 @compiled
+def _join(join, holds, predicate):
+    if not join:
+        return int(holds)
+    return _bitwise(abs(join), 1, int(holds), predicate ^ int(join < 0), 0, 0) & 1
+
+
+@compiled
+def _keep_finite(bits, kind):
+    """An infinity becomes the largest number of its sign, whose code is the one before."""
+    if not math.isinf(to_float(bits, kind)):
+        return bits
+    return bits - (0x2000 if kind & TENSOR_FLOAT else 1)
+
+
+@compiled
 def _convert(mode, kind, source, bits):
     if not source & FLOAT:
         whole = to_integer(bits, source)
@@ -157,8 +174,10 @@ def _convert(mode, kind, source, bits):
         value = np.fmin(np.fmax(value, 0.0), 1.0)
     elif mode == Rounding.rni or mode == Rounding.rzi:
         value = np.rint(value) if mode == Rounding.rni else np.trunc(value)
-    elif mode != Rounding.rn:
+    elif mode == Rounding.rmi or mode == Rounding.rpi:
         value = np.floor(value) if mode == Rounding.rmi else np.ceil(value)
+    if kind & TENSOR_FLOAT and mode == Rounding.rn and value == value:  # ties go to even, and with .rna away from zero
+        return (bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000
     if kind & FLOAT:
         return from_float(value, kind)
     top = 2.0 ** ((kind & WIDTH) - (1 if kind & SIGNED else 0))
@@ -191,13 +210,20 @@ def run_lanes(ins, registers, active):
         elif op <= Op.popc:
             result = low_bits(_bitwise(op, kind, a, b, c, registers[ins[first + 3], lane]), width)
         elif op == Op.setp:
-            for k in range(halves):
-                registers[ins[OPERANDS + k], lane] = _setp(mode, kind, a >> k * width, b >> k * width)
+            for k in range(ins[TARGETS]):  # a second target takes a pair's upper half, or else the opposite answer
+                shift = k * width if kind & PAIR else 0
+                holds = _setp(mode, kind, a >> shift, b >> shift) != (k > 0 and not kind & PAIR)
+                registers[ins[OPERANDS + k], lane] = _join(ins[OFFSET], holds, c)
             continue
+        elif op == Op.set:
+            part = 16 if source & PAIR else width
+            for k in range(2 if source & PAIR else 1):
+                if _join(ins[OFFSET], _setp(mode, source, a >> k * part, b >> k * part), c):
+                    result |= (from_float(1.0, kind) if kind & FLOAT else low_bits(-1, part)) << k * part
         elif op == Op.cvt:
-            result = _convert(mode, kind, source, a)
-            if kind & PAIR:
-                result = result << width | _convert(mode, kind, source, b)
+            for k in range(halves):
+                half = _convert(mode, kind, source, b if k else a)
+                result = result << k * width | (_keep_finite(half, kind) if ins[OFFSET] == FINITE else half)
         elif kind & FLOAT:
             for k in range(halves):
                 # Blackwell mixes widths: 16-bit operands, and a last one of the result's type

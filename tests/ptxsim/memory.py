@@ -1,4 +1,4 @@
-"""Instructions that touch global or shared memory. Each returns 0, or the Stop that names its fault."""
+"""Instructions that touch global or shared memory. Each returns 0, or the Stop that ends the warp's run."""
 
 from llvmlite import ir
 from numba import types
@@ -7,6 +7,7 @@ from numba.extending import intrinsic
 from .isa import (
     COPIES,
     EPOCH,
+    FLOAT,
     GROUP,
     MODE,
     OFFSET,
@@ -19,11 +20,12 @@ from .isa import (
     TYPE,
     WARP,
     WIDTH,
+    Atomic,
     Op,
     Space,
     Stop,
 )  # fmt: skip
-from .values import compiled, low_bits, to_integer
+from .values import compiled, from_float, low_bits, to_float, to_integer
 
 # Columns of shared memory, which has a row for each byte. WRITER and READER are stamps of an epoch and a warp.
 BYTE, WRITER, READER = range(3)
@@ -92,6 +94,12 @@ def _read_global(address, size):
 
 
 @compiled
+def _write_global(address, size, value):
+    for k in range(size):
+        _host_byte(address)[k] = value >> 8 * k & 255
+
+
+@compiled
 def _load_or_store(ins, registers, active, shared, spans, mine):
     loads, size, in_shared = ins[OPCODE] == Op.ld, (ins[TYPE] & WIDTH) // 8, ins[MODE] == Space.shared
     count = ins[TARGETS] if loads else ins[SOURCES] - 1
@@ -113,11 +121,51 @@ def _load_or_store(ins, registers, active, shared, spans, mine):
             elif in_shared:
                 raced = _write_shared(shared, at, size, registers[ins[OPERANDS + 1 + k], lane], mine)
             else:
-                for byte in range(size):
-                    _host_byte(at)[byte] = registers[ins[OPERANDS + 1 + k], lane] >> 8 * byte & 255
+                _write_global(at, size, registers[ins[OPERANDS + 1 + k], lane])
             if raced:
                 return Stop.race.value
     return 0
+
+
+@compiled
+def _updated(mode, kind, old, operand, replacement):
+    if kind & FLOAT:
+        return from_float(to_float(old, kind) + to_float(operand, kind), kind)
+    a, b = to_integer(old, kind), to_integer(operand, kind)
+    if mode == Atomic.add:
+        return a + b
+    if mode == Atomic.min or mode == Atomic.max:
+        flip = 0 if kind & SIGNED else -1 << 63
+        return a if (a ^ flip < b ^ flip) == (mode == Atomic.min) else b
+    if mode == Atomic.and_ or mode == Atomic.or_ or mode == Atomic.xor:
+        return a & b if mode == Atomic.and_ else a | b if mode == Atomic.or_ else a ^ b
+    if mode == Atomic.inc:
+        return 0 if a >= b else a + 1
+    if mode == Atomic.cas:
+        return replacement if a == b else a
+    return b
+
+
+@compiled
+def _atomic(ins, registers, active, spans):
+    """atom, and red, which has no target. One that changes nothing is no progress: it may be spinning on a lock."""
+    kind, first, changed = ins[TYPE], OPERANDS + ins[TARGETS], False
+    size, count = (kind & WIDTH) // 8, 1 if ins[MODE] == Atomic.cas else ins[SOURCES] - 1
+    for lane in range(32):
+        if not active >> lane & 1:
+            continue
+        address = registers[ins[first], lane] + ins[OFFSET]
+        fault = _check_global(spans, address, size * count)
+        if fault:
+            return fault
+        for k in range(count):
+            old = _read_global(address + k * size, size)
+            new = _updated(ins[MODE], kind, old, registers[ins[first + 1 + k], lane], registers[ins[first + 2], lane])
+            _write_global(address + k * size, size, new)
+            changed |= low_bits(new, 8 * size) != old
+            if ins[TARGETS]:
+                registers[ins[OPERANDS + k], lane] = old
+    return Stop.signal.value if changed else 0
 
 
 @compiled
@@ -193,6 +241,8 @@ def run_memory(ins, registers, active, state, shared, spans, copies, scratch):
     if op == Op.ld or op == Op.st:
         state[STORED] |= op == Op.st and ins[MODE] != Space.shared
         return _load_or_store(ins, registers, active, shared, spans, mine)
+    if op == Op.atom:
+        return _atomic(ins, registers, active, spans)
     if op == Op.ldmatrix or op == Op.stmatrix:
         return _matrices(ins, registers, shared, mine, scratch)
     if op == Op.cp_async:

@@ -14,6 +14,7 @@ from .isa import Stop
 from .memory import BYTE
 
 IDLE_ROUNDS = 200  # this many scheduler rounds with no global store count as a deadlock
+POLLS_A_TURN = 8  # a block gives way after this many barriers that follow a poll: it may be spinning as a whole
 COPIES_IN_FLIGHT = 1 << 14
 
 
@@ -44,7 +45,8 @@ class Launch:
     def _run_block(self, block: tuple[int, ...]) -> Iterator[bool]:
         """Run each warp as far as it can go. Yields whether the block stored since it last gave way.
 
-        The block gives way only at a poll, and not at each, so that a missing wait shows.
+        The block gives way only at a poll or an atomic, and not at each, so that a missing wait shows. At an atomic
+        its other warps stay behind, so that a missing block barrier before a signal shows too.
         """
         registers, scratch = self._registers(block), np.empty((24, 32))
         states = np.zeros((self.warps, isa.LANE_PCS + 32), np.int64)
@@ -52,7 +54,7 @@ class Launch:
         shared = np.zeros((self.shared_bytes, 3), np.int32)
         shared[0::2, BYTE], shared[1::2, BYTE] = isa.POISON & 255, isa.POISON >> 8 & 255
         copies = np.empty((self.warps, COPIES_IN_FLIGHT, 5), np.int64)
-        ready, at_barrier = list(range(self.warps)), []
+        ready, at_barrier, polls = list(range(self.warps)), [], 0
         while ready:
             self.rng.shuffle(ready)
             polling = []
@@ -61,14 +63,20 @@ class Launch:
                 if stop >= Stop.trap:
                     ins = self.binary.program.instructions[states[w, isa.FAULT_AT]]
                     raise KernelFault(f"{Stop(stop).name}: `{ins.text}` at {ins.source_line}")
+                if stop == Stop.signal:
+                    states[w, isa.STORED] = 1
+                    while self.rng.random() < 0.5:
+                        yield True
                 if stop != Stop.exit:
-                    (polling if stop == Stop.poll else at_barrier).append(w)
+                    (at_barrier if stop == Stop.barrier else polling).append(w)
             ready = polling
             if not ready:
                 ready, at_barrier = at_barrier, []
-            elif self.rng.random() < 0.5:
+                polls += bool(states[:, isa.POLLED].any())
+                states[:, isa.POLLED] = 0
+            if polls == POLLS_A_TURN or (polling and self.rng.random() < 0.5):
                 yield bool(states[:, isa.STORED].any())
-                states[:, isa.STORED] = 0
+                states[:, isa.STORED], polls = 0, 0
 
     def run(self, resident: int) -> None:
         """Run the grid with at most `resident` blocks alive at a time."""

@@ -54,6 +54,7 @@ def _shuffle(ins, registers, active, scratch):
 def _combine(ins, registers, active):
     """vote and redux: one answer for all lanes."""
     mode, ballot, total, least, most = ins[MODE], 0, 0, 1 << 62, -1 << 62
+    in_all, in_any, in_odd = -1, 0, 0
     for lane in range(32):
         if active >> lane & 1:
             value = to_integer(registers[ins[OPERANDS + 1], lane], ins[TYPE])
@@ -63,8 +64,11 @@ def _combine(ins, registers, active):
                 min(least, value),
                 max(most, value),
             )
+            in_all, in_any, in_odd = in_all & value, in_any | value, in_odd ^ value
     if ins[OPCODE] == Op.vote:
         answer = ballot if mode == Vote.ballot else int(ballot == active if mode == Vote.all else ballot != 0)
+    elif mode == Op.bitand or mode == Op.bitor or mode == Op.bitxor:
+        answer = in_all if mode == Op.bitand else in_any if mode == Op.bitor else in_odd
     else:
         answer = total if mode == Op.add else least if mode == Op.min else most
     for lane in range(32):
@@ -73,10 +77,23 @@ def _combine(ins, registers, active):
 
 
 @compiled
+def _transpose(ins, registers, scratch):
+    """movmatrix: each four lanes hold one row of an 8 x 8 matrix, two elements a lane."""
+    for lane in range(32):
+        for half in range(2):
+            scratch[lane // 4, 2 * (lane % 4) + half] = low_bits(registers[ins[OPERANDS + 1], lane] >> 16 * half, 16)
+    for lane in range(32):
+        row, column = 2 * (lane % 4), lane // 4
+        registers[ins[OPERANDS], lane] = int(scratch[row, column]) | int(scratch[row + 1, column]) << 16
+
+
+@compiled
 def run_warpwide(ins, registers, active, scratch):
     if ins[OPCODE] == Op.mma:
         _mma(ins, registers, scratch)
     elif ins[OPCODE] == Op.shfl:
         _shuffle(ins, registers, active, scratch)
+    elif ins[OPCODE] == Op.movmatrix:
+        _transpose(ins, registers, scratch)
     else:
         _combine(ins, registers, active)
