@@ -4,11 +4,24 @@ import argparse
 import json
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 from matplotlib.figure import Figure
 
 from .rows import HERE
-from .summary import speedup, speedup_over_best
+from .summary import caveat, is_timed, missing_headline_rows, speedup, speedup_over_best
+
+
+def row_label(row: dict[str, Any]) -> str:
+    notes = filter(None, (caveat(row), "inference only, not in the mean" * (not row["training"])))
+    return "\n".join([row["workload"]["name"], *(f"({note})" for note in notes)])
+
+
+def title(results: dict[str, Any]) -> str:
+    ratios = [speedup(row) for row in results["rows"] if row["headline"] and row["training"]]
+    text = f"{results['gpu']}: geometric mean {geometric_mean(ratios):.2f}x over {len(ratios)} training rows"
+    missing = len(missing_headline_rows(results))
+    return f"{text}\n({missing} headline rows were not run)" if missing else text
 
 
 def main() -> None:
@@ -22,8 +35,10 @@ def main() -> None:
     for axes, file in zip(figure.subplots(1, len(files), squeeze=False)[0], files, strict=True):
         results = json.loads(file.read_text())
         headline = [row for row in results["rows"] if row["headline"]]
-        if wrong := [row["workload"]["name"] for row in headline if not row["inference"]]:
-            parser.error(f"{file} has rows with wrong results: {', '.join(wrong)}")
+        if wrong := [row["workload"]["name"] for row in headline if not is_timed(row)]:
+            parser.error(f"{file} has rows that failed or were wrong: {', '.join(wrong)}")
+        if not any(row["training"] for row in headline):
+            parser.error(f"{file} has no headline row with training times")
         headline.sort(key=speedup)
         for shift, ratio, label in (
             (0.2, speedup, "default calls"),
@@ -31,10 +46,10 @@ def main() -> None:
         ):
             bars = axes.barh([k + shift for k in range(len(headline))], list(map(ratio, headline)), 0.4, label=label)
             axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
-        axes.set_yticks(range(len(headline)), [row["workload"]["name"] for row in headline])
+        axes.set_yticks(range(len(headline)), list(map(row_label, headline)))
         axes.axvline(1, color="black", linewidth=1)
         axes.set_xlabel("speed-up over torch.nn, forward plus backward")
-        axes.set_title(f"{results['gpu']}: geometric mean {geometric_mean(map(speedup, headline)):.2f}x")
+        axes.set_title(title(results))
         axes.legend(loc="lower right")
     figure.savefig(args.output, dpi=120)
 

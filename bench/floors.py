@@ -5,14 +5,12 @@ import torch
 from lstm_triton.measure.timing import time_alternately
 from lstm_triton.measure.workload import Workload
 
-GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
-
 
 def measure_ceilings(device: torch.device, size: int) -> dict[str, float]:
     """Bytes and operations a second. The matmul is float16, which is also how the time loops run TF32."""
     dtype = torch.float16 if device.type == "cuda" else torch.float32
-    source, target = torch.randn(2, 4 * size, size, device=device)
-    left, right = torch.randn(2, size, size, device=device, dtype=dtype)
+    source, target = torch.ones(2, 4 * size, size, device=device)
+    left, right = torch.randn(2, size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     timings = time_alternately({"copy": lambda: target.copy_(source), "matmul": lambda: left @ right}, device)
     return {
         "bytes_per_second": 2 * source.nbytes / (timings["copy"].median / 1e3),
@@ -23,9 +21,7 @@ def measure_ceilings(device: torch.device, size: int) -> dict[str, float]:
 def floor_milliseconds(w: Workload, ceilings: dict[str, float]) -> float:
     """Each input, output, weight and gradient moves once. It ignores that each step must wait for the last."""
     length = (w.shortest + w.steps) / 2 if w.sequences in ("packed", "lengths") else w.steps
-    rows, directions = length * w.batch, 1 + w.bidirectional
-    columns = w.input + (w.layers - 1) * directions * w.hidden + w.layers * w.hidden
-    weights = directions * GATES[w.cell.removesuffix("Cell")] * w.hidden * columns
+    rows, directions, weights = length * w.batch, 1 + w.bidirectional, w.weight_count
     moved = (rows * (w.input + directions * w.hidden) + weights) * getattr(torch, w.dtype).itemsize
     passes, products = (1, 1) if w.inference_only else (2, 3)
     return 1e3 * max(

@@ -1,5 +1,6 @@
 """Other libraries' LSTMs, if they are installed: `pip install flashrnn torchrl`."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lstm_triton import convert
 from lstm_triton.measure.contenders import Contender
 from lstm_triton.measure.workload import Workload
 
@@ -50,12 +52,26 @@ class TorchRLLSTM(nn.Module):
         return self.module(TensorDict({"x": x, "is_init": reset[..., None]}, x.shape[:2]))["y"]
 
 
+class Expected(nn.Module):
+    """What a peer should compute: the outputs alone, batch first, from a zero state."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.stock = copy.deepcopy(stock)
+        self.stock.batch_first = True
+
+    def forward(self, x: Tensor, reset: Tensor | None = None) -> Tensor:
+        return (self.stock(x) if reset is None else convert(copy.copy(self.stock))(x, reset=reset))[0]
+
+
 def make_peer(library: str, backend: str, workload: Workload, device: torch.device) -> Contender:
     stock, inputs = workload.stock_module(device), workload.inputs(device)
     x = inputs.padded.transpose(0, 1).contiguous()
+    reset = inputs.reset.t().contiguous() & (workload.sequences == "reset")
+    expected = Contender(Expected(stock), (x, reset) if workload.sequences == "reset" else (x,))
     if library == "flashrnn":
-        return Contender(FlashLSTM(stock, backend), (x,))
-    return Contender(TorchRLLSTM(stock, backend), (x, inputs.reset.t().contiguous() & (workload.sequences == "reset")))
+        return Contender(FlashLSTM(stock, backend), (x,), same_as=expected)
+    return Contender(TorchRLLSTM(stock, backend), (x, reset), same_as=expected)
 
 
 def peers(workload: Workload, device: torch.device) -> dict[str, Callable[[], Contender]]:

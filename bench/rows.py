@@ -2,12 +2,10 @@
 
 import argparse
 import csv
-import multiprocessing
-import os
 import re
 import sys
+import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from importlib import import_module
@@ -17,10 +15,12 @@ from typing import Any
 import torch
 
 import lstm_triton
+from lstm_triton.measure.workers import Workers, usable_cores
 from lstm_triton.measure.workload import Workload
 
 HERE = Path(__file__).parent
 HEADLINE, FEATURES = HERE / "workloads.csv", HERE / "features.csv"
+MANY_ROWS = 4096  # of steps times batch: above this, the large matmuls go to cuBLAS and not to kernels of ours
 
 
 def _workload(row: dict[str, str]) -> Workload:
@@ -70,16 +70,25 @@ def simulated() -> AbstractContextManager[None]:
     return lstm_triton.use_backend("triton")
 
 
-def open_device(rehearse: bool) -> tuple[torch.device, AbstractContextManager[None]]:
-    if rehearse:
-        return torch.device("cpu"), simulated()
-    if not torch.cuda.is_available():
+def device_for(rehearse: bool) -> torch.device:
+    if not rehearse and not torch.cuda.is_available():
         raise SystemExit("this needs a CUDA GPU; --rehearse tries the script without one")
-    return torch.device("cuda"), nullcontext()
+    return torch.device("cpu" if rehearse else "cuda")
 
 
-def in_parallel(function: Callable[[Any], Any], jobs: Sequence[Any]) -> list[Any]:
-    """For filling Triton's cache on every core. Each process opens a CUDA context of its own."""
-    workers = min(len(jobs), os.cpu_count() or 1, 16)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        return list(pool.map(function, jobs))
+def worker(rehearse: bool, deadline: float) -> Workers:
+    """One process at a time, so that nothing else uses the GPU while it is timed."""
+    return Workers(1, deadline, simulated if rehearse else nullcontext)
+
+
+def shortened(workload: Workload) -> Workload:
+    """Fewer steps, on the same kernels."""
+    return replace(workload, steps=min(workload.steps, MANY_ROWS // workload.batch + 2))
+
+
+def compile_ahead(function: Callable[[Any], Any], jobs: Sequence[Any], deadline: float) -> None:
+    """Fills Triton's cache on every core, in at most a third of the time left. What fails here fails again later."""
+    now = time.monotonic()
+    with Workers(min(usable_cores(), 16), now + (deadline - now) / 3) as workers:
+        done = sum(not outcome.failure for outcome in workers.run(function, jobs, 120))
+    print(f"compiled {done} of {len(jobs)} ahead, in {time.monotonic() - now:.0f} s", flush=True)

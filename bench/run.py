@@ -1,54 +1,53 @@
 """Check every row against float64, time it beside torch.nn, and write bench/results/<gpu>.json."""
 
-import json
-import platform
-import re
-import subprocess
-import sys
-from dataclasses import asdict, replace
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
-import triton
 
-import lstm_triton
 from lstm_triton.cli.bench import report
-from lstm_triton.measure.comparison import compare
+from lstm_triton.measure.comparison import Comparison, compare_in_stages
 from lstm_triton.measure.contenders import OURS, OURS_PLAIN, contenders
 from lstm_triton.measure.timing import ROUNDS
+from lstm_triton.measure.workers import Outcome
 from lstm_triton.measure.workload import Workload
 
-from . import rows, scaling
+from . import progress, rows, scaling
 from .floors import floor_milliseconds, measure_ceilings
 from .peers import peers
-from .summary import summarize
+from .summary import is_timed, summarize
 
-RESULTS = rows.HERE / "results"
+ROW_SECONDS, ROW_SECONDS_WITH_PEERS = 120, 400
 
 
 def _compile(workload: Workload) -> None:
-    found = contenders(replace(workload, steps=min(workload.steps, 2)), torch.device("cuda"))
-    found[OURS].evaluate()
+    found = contenders(rows.shortened(workload), torch.device("cuda"))
     for name in found.keys() & {OURS, OURS_PLAIN}:
         found[name].training()()
         found[name].inference()()
 
 
-def _commit() -> str:
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    return subprocess.run(command, cwd=rows.HERE, capture_output=True, text=True).stdout.strip() or "unknown"
+def measure_row(workload: Workload, device: torch.device, with_peers: bool, rounds: int) -> Iterator[Comparison]:
+    torch.cuda.empty_cache()
+    return compare_in_stages(workload, device, peers(workload, device) if with_peers else None, rounds)
 
 
-def _versions() -> dict[str, Any]:
-    return {
-        "lstm_triton": lstm_triton.__version__,
-        "python": platform.python_version(),
-        "torch": torch.__version__,
-        "triton": triton.__version__,
-        "cuda": torch.version.cuda,
-        "cudnn": torch.backends.cudnn.version(),
+def _call(function: Callable[[], Any]) -> Any:
+    return function()
+
+
+def _row(outcome: Outcome, ceilings: dict[str, float] | None) -> dict[str, Any]:
+    """A row that failed in a late stage keeps what the earlier ones measured."""
+    workload = outcome.job
+    facts = {
+        "workload": asdict(workload),
+        "headline": workload.name in {each.name for each in rows.read(rows.HEADLINE)},
+        "floor": ceilings and floor_milliseconds(workload, ceilings),
+        "failure": outcome.failure,
     }
+    return facts | (asdict(outcome.value) if outcome.value else {})
 
 
 def main() -> None:
@@ -57,47 +56,56 @@ def main() -> None:
     parser.add_argument(
         "--peers", action="store_true", help="also time FlashRNN and TorchRL, which compile for minutes"
     )
-    parser.add_argument("--output", type=Path, help="where to write (default: bench/results, for a whole run on a GPU)")
-    parser.add_argument("--commit", help="what to record, in a copy of the tree without git")
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        help=f"seconds for each row (default {ROW_SECONDS}, or {ROW_SECONDS_WITH_PEERS} with --peers)",
+    )
+    progress.add_arguments(parser, "bench/results/<gpu>.json, or in bench/results/partial with --rows")
     args = parser.parse_args()
-    (device, backend), workloads = rows.open_device(args.rehearse), rows.chosen(args.rows)
-    gpu, rounds = ("simulator", 2) if args.rehearse else (torch.cuda.get_device_name(), ROUNDS)
-    output = args.output
-    if not (output or args.rows or args.rehearse):
-        output = RESULTS / f"{re.sub('[^a-z0-9]+', '-', gpu.lower())}.json"
-    headline = {each.name for each in rows.read(rows.HEADLINE)}
-    results: dict[str, Any] = {"gpu": gpu, "commit": args.commit or _commit(), "versions": _versions(), "rows": []}
-
-    def save() -> None:
-        """After every row, so that a crash or a time limit loses little."""
-        if output:
-            output.parent.mkdir(parents=True, exist_ok=True)
-            output.write_text(json.dumps(results, indent=1) + "\n")
-
+    device, rounds = rows.device_for(args.rehearse), 2 if args.rehearse else ROUNDS
+    run = progress.Progress(args, "partial" if args.rows else "", peers=args.peers)
+    results, timeout = run.results, args.timeout or (ROW_SECONDS_WITH_PEERS if args.peers else ROW_SECONDS)
+    sized = rows.shrunk if args.rehearse else lambda workload: workload
+    workloads = list(map(sized, rows.chosen(args.rows)))
+    recorded = {row["workload"]["name"]: row for row in results.setdefault("rows", [])}
+    # Rows that failed are tried again, but last, so that one that hangs cannot use up every run.
+    pending = [each for each in workloads if each.name not in recorded]
+    pending += [each for each in workloads if each.name in recorded and not is_timed(recorded[each.name])]
+    extras: dict[str, Callable[[], Any]] = {
+        "ceilings": partial(measure_ceilings, device, 64 if args.rehearse else 8192)
+    }
+    if not args.rows:
+        extras["growth"] = partial(scaling.growth, sized(scaling.BASE), device, rounds)
+        extras["first_call_seconds"] = partial(scaling.first_call_seconds, args.rehearse)
+    failed = []
     if not args.rehearse:
-        rows.in_parallel(_compile, workloads)
-    with backend:
-        results["ceilings"] = ceilings = measure_ceilings(device, 64 if args.rehearse else 8192)
-        for workload in map(rows.shrunk, workloads) if args.rehearse else workloads:
-            result = compare(workload, device, peers(workload, device) if args.peers else None, rounds)
-            print(f"\n{workload.name}: {workload.describe()}\n{report(result)}", flush=True)
-            facts = {
-                "workload": asdict(workload),
-                "headline": workload.name in headline,
-                "floor": floor_milliseconds(workload, ceilings),
-            }
-            results["rows"].append(facts | asdict(result))
-            save()
-            torch.cuda.empty_cache()
-        if not args.rows:
-            results["growth"] = scaling.growth(
-                rows.shrunk(scaling.BASE) if args.rehearse else scaling.BASE, device, rounds
-            )
-            results["first_call_seconds"] = scaling.first_call_seconds(args.rehearse)
-            save()
+        rows.compile_ahead(_compile, pending, run.deadline)
+    with rows.worker(args.rehearse, run.deadline) as worker:
+
+        def measure_extras(*names: str) -> None:
+            for name in (each for each in names if each not in results):
+                for outcome in worker.run(_call, [extras[name]], ROW_SECONDS):
+                    if outcome.failure:
+                        failed.append(name)
+                        print(f"\n{name}: FAILED: {outcome.failure}", flush=True)
+                    else:
+                        results[name] = outcome.value
+                        run.save()
+
+        measure_extras("ceilings")
+        task = partial(measure_row, device=device, with_peers=args.peers, rounds=rounds)
+        for outcome in worker.run(task, pending, timeout):
+            lines = [outcome.value and report(outcome.value), outcome.failure and f"FAILED: {outcome.failure}"]
+            print(f"\n{outcome.job.name}: {outcome.job.describe()}", *filter(None, lines), sep="\n", flush=True)
+            recorded[outcome.job.name] = _row(outcome, results.get("ceilings"))
+            results["rows"] = list(recorded.values())
+            run.save()
+        measure_extras(*list(extras)[1:])
     print(f"\n{summarize(results)}")
-    if not all(row["inference"] for row in results["rows"]):
-        sys.exit("some rows gave wrong results")
+    failed += [name for name, row in recorded.items() if not is_timed(row)]
+    wanted = [each.name for each in workloads] + list(extras)
+    run.finish(failed, [name for name in wanted if name not in {*recorded, *results, *failed}])
 
 
 if __name__ == "__main__":

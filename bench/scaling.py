@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -40,7 +41,7 @@ def first_call_seconds(rehearse: bool) -> float:
 
 if __name__ == "__main__":
     rehearsing = "--rehearse" in sys.argv
-    where, backend = rows.open_device(rehearsing)
-    with backend:
+    where = rows.device_for(rehearsing)
+    with rows.simulated() if rehearsing else nullcontext():
         ours = contenders(rows.shrunk(BASE) if rehearsing else BASE, where)[OURS]
         print(seconds_for(lambda: ours.module(*ours.args)[0].sum().backward(), where))

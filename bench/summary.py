@@ -8,6 +8,8 @@ from typing import Any
 from lstm_triton.measure.comparison import IN_GRAPH
 from lstm_triton.measure.contenders import OURS, OURS_PLAIN, TORCH, TORCH_LOOP
 
+from . import rows
+
 Row = dict[str, Any]
 
 
@@ -16,9 +18,23 @@ def _medians(row: Row, mode: str | None = None) -> dict[str, float]:
     return {name: timing["median"] for name, timing in timings.items()}
 
 
-def speedup(row: Row, over: str = TORCH, mode: str | None = None) -> float:
+def is_timed(row: Row) -> bool:
+    """Not a row that was wrong, or that failed before it had any times."""
+    return bool(row.get("inference")) and not any(name.startswith(OURS) for name in row["wrong"])
+
+
+def speedup(row: Row, over: str | None = None, mode: str | None = None) -> float:
     medians = _medians(row, mode)
-    return medians[over] / medians[OURS]
+    return medians[over or row["baseline"]] / medians[OURS]
+
+
+def _over_baseline(row: Row, quantity: str) -> float:
+    values = row[quantity]
+    return values[OURS] / values[row["baseline"]] if values and values[row["baseline"]] else math.nan
+
+
+def caveat(row: Row) -> str:
+    return "" if row["baseline"] == TORCH else f"against {row['baseline']}"
 
 
 def speedup_over_best(row: Row) -> float:
@@ -29,38 +45,35 @@ def speedup_over_best(row: Row) -> float:
 
 
 def _row_line(row: Row) -> str:
-    name, path = row["workload"]["name"], row["path"].split()[0]
-    if not row["inference"]:
-        return f"{name:<12} {path:<9} WRONG: error {row['errors'][OURS]:.1e}"
-    medians, memory = _medians(row), row["memory"]
-    times = f"{medians[OURS]:9.3f}{medians[TORCH]:9.3f}{row['floor']:9.3f}"
+    name = row["workload"]["name"]
+    if "path" not in row:
+        return f"{name:<12} FAILED: {row['failure']}"
+    start = f"{name:<12} {row['path'].split()[0]:<9}"
+    if not is_timed(row):
+        return f"{start} WRONG: {next(fault for who, fault in row['wrong'].items() if who.startswith(OURS))}"
+    medians = _medians(row)
+    times = f"{medians[OURS]:9.3f}{medians[row['baseline']]:9.3f}{row['floor'] or math.nan:9.3f}"
     ratios = [speedup(row), speedup_over_best(row), speedup(row, mode="inference")]
-    ratios += [memory[OURS] / memory[TORCH] if memory else math.nan, row["errors"][OURS] / row["errors"][TORCH]]
-    return f"{name:<12} {path:<9}{times}" + "".join(f"{ratio:9.2f}" for ratio in ratios)
+    ratios += [_over_baseline(row, "memory"), _over_baseline(row, "errors")]
+    notes = [caveat(row), "inference only" * (not row["training"]), row["failure"] and f"then {row['failure']}"]
+    notes += [f"{who} is wrong" for who in row["wrong"]]
+    return start + times + "".join(f"{ratio:9.2f}" for ratio in ratios) + "".join(f"  ({n})" for n in notes if n)
 
 
 def _targets(results: dict[str, Any]) -> Iterator[tuple[str, float, float, bool]]:
     """What, its value, its target, and whether more is better."""
-    timed = [row for row in results["rows"] if row["inference"]]
-    if headline := [row for row in timed if row["headline"]]:
-        yield f"speed-up, geometric mean of {len(headline)} rows", geometric_mean(map(speedup, headline)), 3, True
+    timed = list(filter(is_timed, results["rows"]))
+    headline = [row for row in timed if row["headline"]]
+    if trained := [row for row in headline if row["training"]]:
+        mean = geometric_mean(map(speedup, trained))
+        yield f"training speed-up, geometric mean of {len(trained)} rows", mean, 3, True
+    if headline:
+        mean = geometric_mean(speedup(row, mode="inference") for row in headline)
+        yield f"inference speed-up, geometric mean of {len(headline)} rows", mean, 3, True
         yield "speed-up, worst row", min(map(speedup, headline)), 1, True
-        yield (
-            "inference speed-up, geometric mean",
-            geometric_mean(speedup(row, mode="inference") for row in headline),
-            3,
-            True,
-        )
-        yield (
-            "error over torch.nn's, worst row",
-            max(row["errors"][OURS] / row["errors"][TORCH] for row in headline),
-            1.5,
-            False,
-        )
-        if memory := [
-            row["memory"][OURS] / row["memory"][TORCH] for row in headline if row["memory"] and row["training"]
-        ]:
-            yield "training memory over torch.nn's, worst row", max(memory), 0.6, False
+        yield "error over torch.nn's, worst row", max(_over_baseline(row, "errors") for row in headline), 1.5, False
+    if memory := [_over_baseline(row, "memory") for row in trained if row["memory"]]:
+        yield "training memory over torch.nn's, worst row", max(memory), 0.6, False
     for row in timed:
         name, workload, medians = row["workload"]["name"], row["workload"], _medians(row)
         if workload["cell"] != "LSTM" and not row["headline"]:
@@ -84,6 +97,11 @@ def _targets(results: dict[str, Any]) -> Iterator[tuple[str, float, float, bool]
             yield f"{kind} for ten times the {axis}", factor, 10, False
 
 
+def missing_headline_rows(results: dict[str, Any]) -> list[str]:
+    timed = {row["workload"]["name"] for row in results["rows"] if is_timed(row)}
+    return [each.name for each in rows.read(rows.HEADLINE) if each.name not in timed]
+
+
 def summarize(results: dict[str, Any]) -> str:
     columns = ("ours ms", "torch ms", "floor ms", "speed-up", "at best", "no_grad", "memory", "error")
     lines = [f"{'row':<12} {'path':<9}" + "".join(f"{column:>9}" for column in columns)]
@@ -93,4 +111,6 @@ def summarize(results: dict[str, Any]) -> str:
         lines.append(
             f"{'met   ' if met else 'MISSED'} {what}: {value:.2f} ({'at least' if more else 'at most'} {target})"
         )
+    if missing := missing_headline_rows(results):
+        lines.append(f"The means leave out these headline rows, which have no times: {', '.join(missing)}")
     return "\n".join(lines)

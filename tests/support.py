@@ -6,7 +6,7 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import lstm_triton
-from lstm_triton.measure.accuracy import TOLERANCES, errors, evaluate, evaluate_in_float64, rnn_tf32
+from lstm_triton.measure.accuracy import TOLERANCES, evaluate, evaluate_in_float64, faults, rnn_tf32, tolerance_for
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -34,12 +34,13 @@ def sized(simulated, on_gpu):
 
 
 def make(kind, hidden, precision="tf32", features=5, device=DEVICE, **options):
-    return LAYERS[kind](features, hidden, device=device, dtype=DTYPES[precision], **options)
+    """Weights, like all test data, are drawn on the CPU, so that a seed means the same numbers on any device."""
+    return LAYERS[kind](features, hidden, dtype=DTYPES[precision], **options).to(device)
 
 
 def randn(module, *shape):
     weight = next(module.parameters())
-    return torch.randn(shape, device=weight.device, dtype=weight.dtype)
+    return torch.randn(shape, dtype=weight.dtype).to(weight.device)
 
 
 def sequence(module, steps, batch):
@@ -56,16 +57,23 @@ def pack(module, x, lengths, enforce_sorted=False):
     return pack_padded_sequence(x, lengths.cpu(), module.batch_first, enforce_sorted)
 
 
+def tolerance(module, *args, gradient_scale=None, **kwargs):
+    """For this call under the current settings: float32 gets TF32's tolerance only where it runs at TF32 accuracy."""
+    return tolerance_for(module, *args, **kwargs)
+
+
 def assert_within(got, want, limit):
-    too_large = {name: f"{error:.1e}" for name, error in errors(got, want).items() if not error <= limit}
-    assert not too_large
+    """Bounds each whole tensor, and each of its gates, units, samples and steps."""
+    found = faults(got, want, limit)
+    assert not found, "\n".join(found)
 
 
 def check(module, precision, *args, **kwargs):
     """Every result and gradient against the float64 reference. Returns them."""
     with rnn_tf32(precision == "tf32"):
         got = evaluate(module, *args, **kwargs)
-    assert_within(got, evaluate_in_float64(module, *args, **kwargs), TOLERANCES[precision])
+        limit = min(TOLERANCES[precision], tolerance(module, *args, **kwargs))
+    assert_within(got, evaluate_in_float64(module, *args, **kwargs), limit)
     return got
 
 

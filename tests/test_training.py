@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +13,8 @@ import torch
 from support import DEVICE, sized
 
 import lstm_triton
-from lstm_triton.cli import main
-from lstm_triton.cli.language_model import ByteModel, fit
+from lstm_triton.cli import bench, main, train
+from lstm_triton.cli.language_model import HELD_OUT_BYTES, ByteModel, fit, held_out_loss
 
 ROOT = Path(__file__).parents[1]
 SMALL = ["--steps", "3", "--hidden", "8", "--batch", "2"]
@@ -28,6 +29,33 @@ def test_the_loss_falls_and_tracks_torch_nn(hidden, steps, launches):
     assert launches == ["resident_forward", "resident_backward"] * steps
     assert curves[0][-1] < 0.7 * curves[0][0]
     assert curves[0] == pytest.approx(curves[1], rel=sized(2e-3, 2e-2))
+
+
+def test_train_learns_real_text_through_the_resident_kernels(launches, tmp_path, capsys):
+    (file := tmp_path / "text.txt").write_text(topics["assignment"], encoding="utf-8")
+    losses = []
+    for steps in (1, 200):
+        launches.clear()
+        main(["train", str(file), *f"--steps {steps} --hidden 32 --batch 8 --length 8 --sample 5".split()])
+        out = capsys.readouterr().out
+        assert "path: resident" in out and launches.count("resident_backward") == steps
+        losses.append(float(re.search(r"held-out loss (\S+)", out)[1]))
+    counts = torch.tensor(list(file.read_bytes())).bincount()
+    without_context = torch.special.entr(counts / counts.sum()).sum().item()
+    assert losses[0] > 5 and losses[1] < without_context - 0.2
+
+
+@pytest.mark.parametrize("batch, length", [(1, 4096), (32, 64), (3, 50_000)])
+def test_the_held_out_loss_is_bounded_in_memory_and_time(batch, length):
+    seen = []
+
+    def uniform(tokens):
+        seen.append(tokens.numel())
+        return (torch.zeros(256).expand(*tokens.shape, 256),)
+
+    loss = held_out_loss(uniform, torch.zeros(2_500_000, dtype=torch.uint8), batch, length)
+    assert loss == pytest.approx(5.545, abs=1e-2)
+    assert max(seen) <= batch * length and sum(seen) == max(HELD_OUT_BYTES, length)
 
 
 def test_train_compares_with_torch_nn(capsys):
@@ -57,12 +85,79 @@ def test_train_takes_any_file(content, tmp_path, capsys):
         (["train", "--steps", "0"], "above zero"),
         (["bench", "--sequences", "reset", "--bidirectional"], "reset cannot be bidirectional"),
         (["bench", "--cell", "GRUCell", "--layers", "2"], "single step"),
+        (["train", "--seed", str(2**64)], "--seed: must be a whole number from"),
+        (["train", "--steps", "9" * 25], "up to 2,147,483,647"),
+        (["train", "--layers", "1000000"], "up to 1,000"),
+        (["train", "--hidden", "10000000"], "GiB of memory"),
+        (["bench", "--hidden", "10000000"], "GiB of memory"),
+        (["bench", "--steps", "2000000000", "--batch", "1000"], "GiB of memory"),
+        (["bench", "--batch", "2000000000"], "GiB of memory"),
     ],
 )
 def test_mistakes_get_one_line(arguments, message, capsys):
     with pytest.raises(SystemExit) as stop:
         main(arguments)
-    assert stop.value.code == 2 and message in capsys.readouterr().err
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stop.value.code == 2 and message in line
+
+
+def test_the_largest_seed_and_a_length_beyond_the_file(tmp_path, capsys):
+    (file := tmp_path / "text.txt").write_text("a short text " * 9)
+    main(["train", str(file), *SMALL, "--seed", str(2**64 - 1), "--length", "2000000000"])
+    assert re.search(r"held-out loss \d", capsys.readouterr().out)
+
+
+def raising(error):
+    def fail(*args):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        lambda *args: torch.empty(2**60, dtype=torch.uint8),
+        lambda *args: torch.empty(2**40, 2**40),
+        raising(MemoryError()),
+        raising(torch.OutOfMemoryError("Tried to allocate")),
+        raising(RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")),
+    ],
+)
+def test_running_out_of_memory_gets_one_line(failure, monkeypatch, capsys):
+    monkeypatch.setattr(train, "fit", failure)
+    monkeypatch.setattr(bench, "compare", failure)
+    for command in ("train", "bench"):
+        with pytest.raises(SystemExit) as stop:
+            main([command])
+        assert stop.value.code == 1 and capsys.readouterr().err == "lstm-triton: out of memory: try smaller sizes\n"
+
+
+def test_other_errors_keep_their_traceback(monkeypatch):
+    monkeypatch.setattr(bench, "compare", raising(RuntimeError("a bug")))
+    with pytest.raises(RuntimeError, match="a bug"):
+        main(["bench"])
+
+
+@pytest.mark.parametrize("status, message", [(130, "interrupted"), (141, "stopped, because the output was closed")])
+def test_ctrl_c_and_a_closed_pipe_get_one_line(status, message):
+    def take_ctrl_c():  # a shell's background job inherits "ignore"
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    command = [sys.executable, "-m", "lstm_triton", "train", "--steps", "1000000", "--hidden", "8"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=ROOT, preexec_fn=take_ctrl_c, **pipes) as process:
+        try:
+            if status == 130:
+                process.stderr.read(20)  # the progress bar has started
+                process.send_signal(signal.SIGINT)
+            else:
+                process.stdout.close()
+            assert process.wait(120) == status
+        finally:
+            process.kill()
+        errors = process.stderr.read()
+    assert errors.splitlines()[-1] == f"lstm-triton: {message}" and "Traceback" not in errors
 
 
 def test_bench_checks_then_times(capsys):

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from ..measure.timing import synchronize
 
 EMBEDDING = 64
-HELD_OUT_WINDOWS = 512
+HELD_OUT_WINDOWS, HELD_OUT_BYTES = 512, 32_768  # the most that the held-out loss reads, whatever the file
 
 
 class ByteModel(nn.Module):
@@ -50,13 +50,15 @@ def fit(model: nn.Module, text: Tensor, steps: int, batch: int, length: int, see
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.Adam(model.parameters(), 1e-2, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    windows, generator = _windows(text, length), torch.Generator(text.device).manual_seed(seed * processes + rank)
+    # Batches are drawn on the CPU, so that a seed means the same on any device.
+    windows, generator = _windows(text, length), torch.Generator().manual_seed((seed * processes + rank) % 2**64)
     losses, started = [], time.perf_counter()
     for step in (progress := tqdm(range(steps), label, unit="step", disable=label is None)):
         if step == 1:  # the first step compiles
             synchronize(text.device)
             started = time.perf_counter()
-        loss = _loss(model, windows[torch.randint(len(windows), (batch,), generator=generator, device=text.device)])
+        starts = torch.randint(len(windows), (batch,), generator=generator)
+        loss = _loss(model, windows[starts.to(text.device, non_blocking=True)])
         optimizer.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -71,10 +73,11 @@ def fit(model: nn.Module, text: Tensor, steps: int, batch: int, length: int, see
 
 
 @torch.no_grad()
-def held_out_loss(model: nn.Module, text: Tensor, length: int) -> float:
-    """In nats for each byte, over windows spread evenly through the text."""
-    windows = _windows(text, length)
-    return _loss(model, windows[:: max(length, len(windows) // HELD_OUT_WINDOWS)]).item()
+def held_out_loss(model: nn.Module, text: Tensor, batch: int, length: int) -> float:
+    """In nats for each byte, over windows spread evenly through the text. It takes no more memory than training."""
+    windows, count = _windows(text, length), min(HELD_OUT_WINDOWS, max(1, HELD_OUT_BYTES // length))
+    chosen = windows[:: max(length, len(windows) // count)][:count]
+    return sum(_loss(model, part).item() * len(part) for part in chosen.split(batch)) / len(chosen)
 
 
 @torch.no_grad()
@@ -82,6 +85,6 @@ def sample(model: nn.Module, prompt: Tensor, count: int, temperature: float = 0.
     tokens, state, drawn = prompt.long()[:, None], None, []
     for _ in range(count):
         logits, state = model(tokens, state)
-        tokens = torch.multinomial((logits[-1] / temperature).softmax(-1), 1)
-        drawn.append(tokens)
-    return bytes(torch.cat(drawn).flatten().tolist())
+        drawn.append(int(torch.multinomial((logits[-1, 0].cpu() / temperature).softmax(-1), 1)))
+        tokens = tokens.new_full((1, 1), drawn[-1])
+    return bytes(drawn)

@@ -11,10 +11,10 @@ from pydoc_data.topics import topics
 import torch
 from torch import distributed, nn
 
-from ..explanation import explain
-from ..modules import LSTM
+from .. import LSTM, explain
 from .language_model import EMBEDDING, ByteModel, fit, held_out_loss, sample
-from .options import UsageError, add_sizes
+from .memory import require_host_memory
+from .options import UsageError, add_sizes, whole_number
 
 SHORTEST_FILE = 4  # a byte and its successor to train on, and the same to hold out
 
@@ -28,13 +28,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         layers=(1, "stacked layers"),
         batch=(32, "sequences in a step, for each process"),
         length=(64, "bytes in a sequence"),
+        sample=(300, "bytes to draw from the trained model"),
     )
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help="for the weights and the batches (default 0)")
+    seed = whole_number(-(2**63), 2**64 - 1)  # what torch.manual_seed takes
+    parser.add_argument("--seed", type=seed, default=0, metavar="N", help="for the weights and the batches (default 0)")
     parser.add_argument("--compare", action="store_true", help="also train torch.nn.LSTM from the same seed")
 
 
 def _read(file: Path | None) -> bytes:
     try:
+        if file is not None:
+            require_host_memory(2 * file.stat().st_size, f"reading {file}")
         data = "\n".join(topics.values()).encode() if file is None else file.read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None
@@ -66,6 +70,15 @@ def _printable(data: bytes) -> str:
     return text.encode(encoding, "replace").decode(encoding)
 
 
+def _host_bytes(args: argparse.Namespace, length: int, device: torch.device) -> int:
+    """Roughly. For a GPU, the host only draws the weights. A CPU also holds gradients, Adam's state and activations."""
+    weights = args.hidden * (4 * EMBEDDING + 4 * args.hidden * (2 * args.layers - 1) + 256)
+    if device.type == "cuda":
+        return 4 * weights + 8 * args.batch
+    activations = length * args.batch * (2 * EMBEDDING + 12 * args.layers * args.hidden + 3 * 256)
+    return 4 * ((5 + 2 * args.compare) * weights + activations)
+
+
 def run(args: argparse.Namespace) -> None:
     data = _read(args.file)
     contenders: dict[str, Callable[..., nn.Module]] = {"lstm_triton.LSTM": LSTM}
@@ -74,6 +87,8 @@ def run(args: argparse.Namespace) -> None:
     with _own_device() as device:
         speaks = not distributed.is_initialized() or distributed.get_rank() == 0
         held = max(2, len(data) // 20)
+        length = min(args.length, len(data) - held - 1)
+        require_host_memory(_host_bytes(args, length, device), "these sizes")
         training, held_out = (
             torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device).split([len(data) - held, held])
         )
@@ -84,13 +99,13 @@ def run(args: argparse.Namespace) -> None:
             if speaks and layer is LSTM:
                 print(f"text: {len(data):,} bytes of {args.file or 'pydoc_data'}, the last {held:,} held out")
                 print(
-                    f"path: {explain(model.lstm, torch.empty(args.length, args.batch, EMBEDDING, device=device))}",
+                    f"path: {explain(model.lstm, torch.empty(length, args.batch, EMBEDDING, device=device))}",
                     flush=True,
                 )
             speed = fit(
-                model, training, args.steps, args.batch, args.length, args.seed, name if speaks else None
+                model, training, args.steps, args.batch, length, args.seed, name if speaks else None
             ).tokens_per_second
-            loss = held_out_loss(model, held_out, args.length)
+            loss = held_out_loss(model, held_out, args.batch, length)
             lines.append(f"{name:<17} held-out loss {loss:.3f} nats/byte, {speed:,.0f} tokens/s")
         if speaks:
-            print(*lines, "sample:", _printable(sample(models[0], held_out[: args.length], 300)), sep="\n")
+            print(*lines, "sample:", _printable(sample(models[0], held_out[:length], args.sample)), sep="\n")

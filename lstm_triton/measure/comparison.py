@@ -1,25 +1,34 @@
 """One workload, checked and then timed beside `torch.nn`."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
-from ..explanation import explain
-from .accuracy import errors, evaluate_in_float64
-from .contenders import OURS, TORCH, Contender, contenders
+from .. import explain
+from .accuracy import errors, faults
+from .contenders import OURS, TORCH, Contender, baseline_name, contenders
 from .timing import ROUNDS, Step, Timing, graphed, peak_bytes, time_alternately
+from .workers import one_line
 from .workload import Workload
 
-CHECKED_STEPS = 256  # the float64 reference keeps some twenty tensors for each step; no plan depends on the length
 IN_GRAPH = ", CUDA graph"
+Peers = Mapping[str, Callable[[], Contender]]
+
+
+class CaptureFailed(Exception):
+    """A failed capture can leave PyTorch's allocator and generator in capture mode, so nothing is timed after one."""
 
 
 @dataclass
 class Comparison:
     path: str
-    errors: dict[str, float]  # the largest relative L2 error of any result or gradient
+    baseline: str  # the contender that speed-ups are over
     limit: float
+    errors: dict[str, float] = field(default_factory=dict)  # the largest relative L2 error of any result or gradient
+    wrong: dict[str, str] = field(default_factory=dict)  # the first fault of each contender that has one
     training: dict[str, Timing] = field(default_factory=dict)
     inference: dict[str, Timing] = field(default_factory=dict)
     memory: dict[str, int] = field(default_factory=dict)
@@ -27,53 +36,89 @@ class Comparison:
 
     @property
     def correct(self) -> bool:
-        return self.errors[OURS] <= self.limit
+        return not any(name.startswith(OURS) for name in self.wrong)
 
 
-def largest_error(contender: Contender) -> float:
-    got = contender.evaluate()
-    return max(errors(got, evaluate_in_float64(contender.module, *contender.args, **contender.kwargs)).values())
+class Judge:
+    """Compares the results of the very steps that are timed, at their full size, with float64."""
+
+    def __init__(self, limit: float, training: bool) -> None:
+        self.limit, self.training = limit, training
+        self._wanted: dict[Contender, dict[str, Tensor]] = {}
+
+    def __call__(self, contender: Contender, step: Step) -> tuple[float, list[str]]:
+        """The largest error of a whole tensor, and the faults."""
+        model = contender.same_as or contender
+        if model not in self._wanted:
+            self._wanted[model] = model.in_float64(self.training)
+        got = contender.run(step)
+        want = dict(list(self._wanted[model].items())[: len(got)])  # gradients come last, and inference has none
+        return max(errors(got, want).values()), faults(got, want, self.limit)
 
 
-def check(workload: Workload, device: torch.device) -> Comparison:
-    found = contenders(replace(workload, steps=min(workload.steps, CHECKED_STEPS)), device)
-    path = str(explain(found[OURS].module, *found[OURS].args, **found[OURS].kwargs))
-    return Comparison(path, {name: largest_error(found[name]) for name in (OURS, TORCH)}, workload.tolerance)
+def compare_in_stages(
+    workload: Workload, device: torch.device, peers: Peers | None = None, rounds: int = ROUNDS
+) -> Iterator[Comparison]:
+    """Yields the comparison so far before each stage that could take the process down: each peer, and each graph."""
+    found, baseline, trains = contenders(workload, device), baseline_name(workload), not workload.inference_only
+    ours = found[OURS]
+    result = Comparison(str(explain(ours.module, *ours.args, **ours.kwargs)), baseline, ours.tolerance())
+    judge, main = Judge(result.limit, trains), Contender.training if trains else Contender.inference
+    timings = result.training if trains else result.inference
 
+    def may_be_timed(name: str, contender: Contender, step: Step) -> bool:
+        """torch.nn is timed whatever its error: it is what users have, and leaving it out would flatter us."""
+        error, found_faults = judge(contender, step)
+        result.errors[name] = max(error, result.errors.get(name, 0))
+        if found_faults:
+            result.wrong.setdefault(name, found_faults[0])
+        return not found_faults or name.startswith(TORCH)
 
-def compare(
-    workload: Workload,
-    device: torch.device,
-    peers: Mapping[str, Callable[[], Contender]] | None = None,
-    rounds: int = ROUNDS,
-) -> Comparison:
-    """Wrong results are not timed. `peers` make further contenders, which may fail to run."""
-    result = check(workload, device)
-    if not result.correct:
-        return result
-    found = contenders(workload, device)
-    main = Contender.inference if workload.inference_only else Contender.training
     steps = {name: main(contender) for name, contender in found.items()}
-
-    def attempt(name: str, make: Callable[[], Step]) -> None:
-        try:
-            (step := make())()
-        except Exception as error:
-            result.skipped[name] = f"{type(error).__name__}: {error}".splitlines()[0]
-        else:
-            steps[name] = step
+    inference = {name: found[name].inference() for name in (OURS, baseline) if trains}
+    for name, step in (*steps.items(), *inference.items()):
+        may_be_timed(name, found[name], step)
+    if not result.correct:
+        yield result
+        return
+    if device.type == "cuda":
+        result.memory = {name: peak_bytes(steps[name]) for name in (OURS, baseline)}
+    timings |= time_alternately(steps, device, rounds)
+    if trains:
+        result.inference = time_alternately(inference, device, rounds)
+    yield result
 
     for name, make in (peers or {}).items():
-        attempt(name, lambda: main(make()))  # noqa: B023
-    if device.type == "cuda":
-        result.memory = {name: peak_bytes(steps[name]) for name in (OURS, TORCH)}
-        if workload.sequences in ("full", "reset"):  # a packed call copies from the host, which a graph cannot hold
-            for name in (OURS, TORCH):
-                attempt(name + IN_GRAPH, lambda: graphed(steps[name]))  # noqa: B023
-    timings = time_alternately(steps, device, rounds)
-    if workload.inference_only:
-        result.inference = timings
-    else:
-        result.training = timings
-        result.inference = time_alternately({name: found[name].inference() for name in (OURS, TORCH)}, device, rounds)
-    return result
+        try:
+            if may_be_timed(name, peer := make(), step := main(peer)):
+                timings |= time_alternately(steps | {name: step}, device, rounds)
+                steps[name] = step
+        except Exception as error:
+            result.skipped[name] = one_line(error)
+        yield result
+
+    graphs = {}
+    for name in (baseline, OURS) if can_capture(workload, device) else ():
+        try:
+            step = graphed(steps[name])
+        except Exception as error:
+            result.skipped[name + IN_GRAPH] = one_line(error)
+            yield result
+            raise CaptureFailed(name) from error
+        if may_be_timed(name + IN_GRAPH, found[name], step):
+            graphs[name + IN_GRAPH] = step
+            timings |= time_alternately(graphs, device, rounds)
+        yield result
+
+
+def can_capture(workload: Workload, device: torch.device) -> bool:
+    """A packed call copies from the host, which a graph cannot hold."""
+    return device.type == "cuda" and workload.sequences in ("full", "reset")
+
+
+def compare(workload: Workload, device: torch.device, peers: Peers | None = None, rounds: int = ROUNDS) -> Comparison:
+    """Wrong results are not timed. `peers` make further contenders, which may fail to run."""
+    with suppress(CaptureFailed):  # `skipped` says why
+        for stage in compare_in_stages(workload, device, peers, rounds):
+            latest = stage
+    return latest

@@ -2,47 +2,82 @@
 
 import copy
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_map
 
-from ..convert import convert
-from .accuracy import evaluate
+from .. import convert, use_backend
+from .accuracy import evaluate, map_floats, named_floats, tolerance_for, upstream_gradients
 from .timing import Step
 from .workload import Workload
 
 OURS, TORCH = "lstm_triton", "torch.nn"
 OURS_PLAIN, TORCH_LOOP = "lstm_triton, plain call", "torch.nn, Python loop"
 TORCH_FLOAT16, TORCH_BY_LAYER = "torch.nn, float16", "torch.nn, layer by layer"
+NO_RESETS = ", no resets"
 
 
-@dataclass(frozen=True)
+def _output(result: Any) -> Tensor:
+    output = result[0] if isinstance(result, tuple) else result
+    return output.data if isinstance(output, PackedSequence) else output
+
+
+def _copy(module: nn.Module) -> nn.Module:
+    result = copy.deepcopy(module)
+    for each in result.modules():
+        if isinstance(each, nn.RNNBase):
+            each.flatten_parameters()  # or cuDNN gathers the copied weights on every call
+    return result
+
+
+@dataclass(frozen=True, eq=False)
 class Contender:
+    """A call. Its steps return what they computed, so that the very work that is timed can be checked."""
+
     module: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
-
-    def _output(self, *args: Any) -> Tensor:
-        result = self.module(*args, **self.kwargs)
-        output = result[0] if isinstance(result, tuple) else result
-        return output.data if isinstance(output, PackedSequence) else output
+    same_as: "Contender | None" = None  # whose float64 results this one must match, if not its own
 
     def evaluate(self) -> dict[str, Tensor]:
         return evaluate(self.module, *self.args, **self.kwargs)
 
+    def tolerance(self) -> float:
+        return tolerance_for(self.module, *self.args, **self.kwargs)
+
     def inference(self) -> Step:
-        return torch.no_grad()(lambda: self._output(*self.args))
+        """In eval mode: in training mode, cuDNN saves its gates for a backward pass even under `no_grad`."""
+        module = _copy(self.module).eval()  # a copy, because inference and training steps may take turns
+        return torch.no_grad()(lambda: (module(*self.args, **self.kwargs), ()))
 
     def training(self) -> Step:
         """Forward, then the gradients of the input and of every parameter."""
-        given, *rest = self.args
+        module, (given, *rest) = self.module.train(), self.args
         x = (given.data if isinstance(given, PackedSequence) else given).detach().requires_grad_()
         args = (given._replace(data=x) if isinstance(given, PackedSequence) else x, *rest)
-        leaves, upstream = [x, *self.module.parameters()], torch.randn_like(self._output(*args))
-        return lambda: torch.autograd.grad(self._output(*args), leaves, upstream)
+        leaves, upstream = [x, *module.parameters()], upstream_gradients([_output(module(*args, **self.kwargs))])
+
+        def step() -> object:
+            result = module(*args, **self.kwargs)
+            return result, torch.autograd.grad([_output(result)], leaves, upstream)
+
+        return step
+
+    def run(self, step: Step) -> dict[str, Tensor]:
+        """The results and gradients of one of this contender's steps, by name."""
+        result, gradients = cast(tuple[Any, tuple[Tensor, ...]], step())
+        names = [f"gradient of {name}" for name in ("the input", *dict(self.module.named_parameters()))]
+        results = {name: each.detach() for name, each in named_floats(result, "result").items()}
+        return results | dict(zip(names if gradients else (), gradients, strict=True))
+
+    def in_float64(self, training: bool) -> dict[str, Tensor]:
+        """What the training step, or the inference step, should return."""
+        twin = Contender(_copy(self.module).double(), map_floats(Tensor.double, self.args), self.kwargs)
+        with use_backend("reference"):
+            return twin.run(twin.training() if training else twin.inference())
 
 
 class ByLayer(nn.Module):
@@ -74,18 +109,24 @@ class ResetLoop(nn.Module):
         return torch.cat(outputs), state
 
 
+def baseline_name(workload: Workload) -> str:
+    return TORCH + NO_RESETS * (workload.sequences == "reset")
+
+
 def contenders(workload: Workload, device: torch.device) -> dict[str, Contender]:
-    """torch.nn has no `lengths`, so it gets that input packed; it has no `reset`, so it runs without."""
-    stock, inputs = workload.stock_module(device), workload.inputs(device)
-    ours = convert(copy.deepcopy(stock).to(device))
-    stock_args = inputs.call({"lengths": "packed", "reset": "full"}.get(workload.sequences, workload.sequences))[0]
-    found = {OURS: Contender(ours, *inputs.call(workload.sequences)), TORCH: Contender(stock, stock_args)}
-    if workload.sequences != "full":
-        found[OURS_PLAIN] = Contender(ours, *inputs.call("full"))
-    if workload.sequences == "reset":
-        found[TORCH_LOOP] = Contender(ResetLoop(stock), *inputs.call("reset"))
+    """torch.nn has no `lengths`, so it gets that input packed; it has no `reset`, so it runs without, and says so."""
+    stock, inputs, kind = workload.stock_module(device), workload.inputs(device), workload.sequences
+    ours, suffix = convert(_copy(stock)), NO_RESETS * (kind == "reset")
+    baseline = Contender(stock, *inputs.call({"lengths": "packed", "reset": "full"}.get(kind, kind)))
+    # Where torch.nn can make the same call, its float64 run serves both: it is leaner than our reference.
+    same_as = baseline if kind in ("full", "packed") else None
+    found = {OURS: Contender(ours, *inputs.call(kind), same_as), baseline_name(workload): baseline}
+    if kind != "full":
+        found[OURS_PLAIN] = Contender(ours, *inputs.call("full"), Contender(stock, *inputs.call("full")))
+    if kind == "reset":
+        found[TORCH_LOOP] = Contender(ResetLoop(stock), *inputs.call("reset"), found[OURS])
     if workload.layers > 1:
-        found[TORCH_BY_LAYER] = Contender(ByLayer(workload, device), stock_args)
+        found[TORCH_BY_LAYER + suffix] = Contender(ByLayer(workload, device), baseline.args)
     if workload.dtype == "bfloat16":
-        found[TORCH_FLOAT16] = contenders(replace(workload, dtype="float16"), device)[TORCH]
+        found[TORCH_FLOAT16 + suffix] = Contender(_copy(stock).half(), map_floats(Tensor.half, baseline.args))
     return found

@@ -50,14 +50,15 @@ def graphed(step: Step) -> Step:
     """The same work as a CUDA graph, which takes the host out of the time."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(stream):  # which also restores the stream when a capture fails: `graph` does not
         step()
-    with torch.cuda.graph(graph, stream=stream):
-        step()
+        with torch.cuda.graph(graph, stream=stream):
+            results = step()
     torch.cuda.current_stream().wait_stream(stream)
 
-    def replay(owner: Step = step) -> None:  # the graph reads the step's tensors, so they must outlive it
+    def replay(owner: Step = step) -> object:  # the graph reads the step's tensors, so they must outlive it
         graph.replay()
+        return results
 
     return replay
 

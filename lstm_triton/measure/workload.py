@@ -1,4 +1,7 @@
-"""A shape to measure, and random modules and inputs for it."""
+"""A shape to measure, and random modules and inputs for it.
+
+Everything is drawn on the CPU and then moved, so that it is the same numbers on any device.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,10 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from ..dispatch import is_exact
-from .accuracy import TOLERANCES
-
 CELL_NAMES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell")
+GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 DTYPE_NAMES = ("float32", "float16", "bfloat16")
 
 
@@ -41,10 +42,10 @@ class Workload:
         return self.cell.endswith("Cell")
 
     @property
-    def tolerance(self) -> float:
-        """Under the TF32 setting that this module follows."""
-        tf32 = self.dtype == "float32" and not is_exact(torch.float32, self.is_cell)
-        return TOLERANCES["tf32" if tf32 else self.dtype]
+    def weight_count(self) -> int:
+        directions = 1 + self.bidirectional
+        columns = self.input + (self.layers - 1) * directions * self.hidden + self.layers * self.hidden
+        return directions * GATES[self.cell.removesuffix("Cell")] * self.hidden * columns
 
     def describe(self) -> str:
         sizes = f"B={self.batch} I={self.input} H={self.hidden} {self.dtype}"
@@ -56,24 +57,22 @@ class Workload:
     def stock_module(self, device: torch.device) -> nn.Module:
         torch.manual_seed(0)
         options = {} if self.is_cell else {"num_layers": self.layers, "bidirectional": self.bidirectional}
-        return getattr(nn, self.cell)(
-            self.input, self.hidden, device=device, dtype=getattr(torch, self.dtype), **options
-        )
+        return getattr(nn, self.cell)(self.input, self.hidden, **options).to(device, getattr(torch, self.dtype))
 
     def inputs(self, device: torch.device) -> "Inputs":
         torch.manual_seed(1)
 
-        def draw(*shape: int) -> Tensor:
-            return torch.randn(shape, device=device, dtype=getattr(torch, self.dtype))
+        def moved(values: Tensor) -> Tensor:
+            return values.to(device, getattr(torch, self.dtype))
 
-        x = draw(self.batch, self.input) if self.is_cell else draw(self.steps, self.batch, self.input)
+        x = moved(torch.randn(*[] if self.is_cell else [self.steps], self.batch, self.input))
         state = None
         if self.is_cell or self.steps == 1 or self.sequences == "reset":  # these callers carry a state
             lead = () if self.is_cell else (self.layers * (1 + self.bidirectional),)
-            h, c = draw(2, *lead, self.batch, self.hidden).tanh()
+            h, c = moved(torch.randn(2, *lead, self.batch, self.hidden).tanh())
             state = (h, c) if self.cell.startswith("LSTM") else h
         lengths = torch.randint(min(self.shortest, self.steps), self.steps + 1, (self.batch,))
-        reset = torch.rand(self.steps, self.batch, device=device) < self.reset_rate
+        reset = (torch.rand(self.steps, self.batch) < self.reset_rate).to(device)
         return Inputs(x, state, lengths, reset)
 
 
