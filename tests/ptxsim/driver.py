@@ -132,12 +132,16 @@ def _replace_cublas() -> None:
         module.load_library = _while_simulating(module.load_library, SimulatedDriver.cublas)
 
 
+def activate(driver: SimulatedDriver) -> None:
+    drivers.set_active(driver)
+    _replace_cublas()
+
+
 def install(arch: int = 90, sms: int = 132, seed: int = 0, execute: bool = True) -> SimulatedDriver:
     """Make the simulator Triton's active driver, and its stand-in the package's cuBLAS.
 
     Without `execute`, kernels compile and load but nothing runs, which leaves the host's work to be timed.
     """
     driver = SimulatedDriver(arch, sms, seed, execute)
-    drivers.set_active(driver)
-    _replace_cublas()
+    activate(driver)
     return driver
