@@ -1,15 +1,78 @@
-"""Registers, spills and the time loop's instructions in a compiled kernel. Needs no GPU."""
+"""A compiled kernel's machine code: its instructions, registers, spills and time loop. Needs no GPU."""
 
 import re
 import subprocess
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
 import triton
 
 SHOWN = ("HMMA", "MUFU", "BAR", "LDG", "STG", "LDS", "LDSM", "STS", "STSM", "SHFL", "REDUX", "LDL", "STL")
+SCOREBOARDS = 6
+
+# An address, perhaps a predicate, the text, and the two halves of the encoding.
+_LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:(@\S+) )?(.*?)\s*;\s*/\* 0x\w+ \*/\s*/\* (0x\w+) \*/")
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """With the schedule that ptxas wrote into it. A scoreboard is a counter that stands for results still to come."""
+
+    address: int
+    text: str  # without the predicate
+    stall: int = 1  # cycles before the warp's next instruction
+    result_board: int | None = None  # busy until the result is written
+    operand_board: int | None = None  # busy until the operands have been read
+    waits_for: tuple[int, ...] = ()  # scoreboards
+    predicate: str = ""
+
+    @cached_property
+    def name(self) -> str:
+        return self.text.split()[0].split(".")[0]
+
+    @cached_property
+    def modifiers(self) -> list[str]:
+        return self.text.split()[0].split(".")[1:]
+
+    @cached_property
+    def branch_target(self) -> int | None:
+        return int(found[1], 16) if (found := re.match(r"BRA.*0x([0-9a-f]+)", self.text)) else None
+
+
+@lru_cache(maxsize=8)
+def _dump(cubin: bytes) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _decode(address: str, predicate: str, text: str, upper_half: str) -> Instruction:
+    # From bit 105 of 128: four bits of stall, one to yield, three for each of two scoreboards, and a mask of waits.
+    control = int(upper_half, 16) >> 41
+    result, operand = (board if board < SCOREBOARDS else None for board in (control >> 5 & 7, control >> 8 & 7))
+    waits = tuple(board for board in range(SCOREBOARDS) if control >> 11 + board & 1)
+    return Instruction(int(address, 16), text, control & 15, result, operand, waits, predicate)
+
+
+def disassemble(cubin: bytes) -> list[Instruction]:
+    return [_decode(*line) for line in _LINE.findall(_dump(cubin))]
+
+
+def time_loop(code: Sequence[Instruction]) -> list[Instruction]:
+    """The shortest loop with a matrix instruction. Empty if there is none."""
+    position = {each.address: index for index, each in enumerate(code)}
+    loops = [
+        code[position[each.branch_target] : index + 1]
+        for index, each in enumerate(code)
+        if each.branch_target is not None and each.branch_target < each.address
+    ]
+    return list(min((loop for loop in loops if any("MMA" in each.name for each in loop)), key=len, default=[]))
 
 
 @dataclass(frozen=True)
@@ -30,14 +93,7 @@ class Resources:
 
 
 def resources(kernel: Any) -> Resources:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
-        dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(.*?);", dump)]
-    jumps = [(int(target[1], 16), at) for at, text in code if (target := re.match(r"BRA.*0x([0-9a-f]+)", text))]
-    loops = [[text for at, text in code if first <= at <= last] for first, last in jumps]
-    loop = min((loop for loop in loops if any("MMA" in text for text in loop)), key=len, default=[])
-    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", dump)[0]
+    cubin = kernel.asm["cubin"]
+    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", _dump(cubin))[0]
+    loop = [each.text for each in time_loop(disassemble(cubin))]
     return Resources(int(registers), int(stack), kernel.metadata.shared, loop)
