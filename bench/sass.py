@@ -68,11 +68,11 @@ def time_loop(code: Sequence[Instruction]) -> list[Instruction]:
     """The shortest loop with a matrix instruction. Empty if there is none."""
     position = {each.address: index for index, each in enumerate(code)}
     loops = [
-        code[position[each.branch_target] : index + 1]
+        list(code[position[each.branch_target] : index + 1])
         for index, each in enumerate(code)
         if each.branch_target is not None and each.branch_target < each.address
     ]
-    return list(min((loop for loop in loops if any("MMA" in each.name for each in loop)), key=len, default=[]))
+    return min((loop for loop in loops if any("MMA" in each.name for each in loop)), key=len, default=[])
 
 
 @dataclass(frozen=True)

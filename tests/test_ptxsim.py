@@ -220,10 +220,10 @@ def run_asm(asm, words):
         ("cvt.rna.tf32.f32 $0, $1;", [0x3F801000, 0x3F803000], [0x3F802000, 0x3F804000]),
         # Half of the lanes reach the barrier by way of a higher address.
         (
-            "setp.eq.u32 p, $1, 1; @p bra far; near: bar.sync 0; shfl.sync.bfly.b32 $0, $1, 1, 31, -1; bra done; "
-            "far: bra near; done:",
+            ".reg .b32 r; mov.b32 r, $1; setp.eq.u32 p, r, 1; @p bra far; "
+            "near: bar.sync 0; shfl.sync.bfly.b32 $0, r, 1, 31, -1; bra done; far: add.u32 r, r, 10; bra near; done:",
             [1, 2],
-            [2, 1],
+            [2, 11],
         ),
     ],
 )
