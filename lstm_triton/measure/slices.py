@@ -25,7 +25,7 @@ class PartError(NamedTuple):
 
 def _gate_count(name: str, tensors: Mapping[str, Tensor]) -> int:
     """How many gates are stacked along this tensor's rows, going by `torch.nn`'s names and shapes. 1 if none are."""
-    if not (match := _BY_GATE.fullmatch(name)):
+    if not (match := _BY_GATE.fullmatch(str(name))):
         return 1
     prefix, _, layer = match.groups()
     recurrent = tensors.get(f"{prefix}weight_hr{layer}", tensors.get(f"{prefix}weight_hh{layer}"))
