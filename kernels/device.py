@@ -1,46 +1,40 @@
-"""What Triton's active driver can run. Everything is asked of the driver, not of `torch.cuda`."""
+"""What Triton's active driver can run. It is asked, not `torch.cuda`. This file works without Triton."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from .call import Call
+from ..call import Signature
 from .plan import Plan, make_plan
 
 OLDEST_ARCHITECTURE = 80
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_NOTHING = nullcontext()
-_without_driver: dict[torch.device, str] = {}
 
 
-@cache
-def _triton() -> ModuleType:
-    import triton
+class Obstacle(NamedTuple):
+    reason: str
+    is_fault: bool = False  # the GPU is one that the kernels are made for, so its owner expects them to run
 
-    return triton
+
+_without_driver: dict[torch.device, Obstacle] = {}
 
 
 def active_driver() -> Any:
-    return _triton().runtime.driver.active
+    from .triton_internals import active_driver
+
+    return active_driver()
 
 
-def _on(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.cuda.device(device) if device.type == "cuda" else _NOTHING
-
-
-def current(tensor: Tensor) -> AbstractContextManager[Any]:
-    """Triton launches on the current GPU, wherever the tensors are."""
-    index = tensor.get_device()
-    return _NOTHING if index < 0 or index == torch.cuda.current_device() else torch.cuda.device(index)
+def on(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton compiles for the current GPU and launches on it, wherever the tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 @cache
 def _multiprocessors(driver: Any, device: torch.device) -> int:
-    with _on(device):
+    with on(device):
         return int(driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"])
 
 
@@ -48,48 +42,47 @@ def multiprocessors(device: torch.device) -> int:
     return _multiprocessors(active_driver(), device)
 
 
-def plan_for(call: Call) -> Plan:
-    sms = multiprocessors(call.x.device)
-    return make_plan(
-        call.cell,
-        call.hidden,
-        call.batch,
-        len(call.weights),
-        call.steps == 1,
-        call.exact,
-        call.x.element_size() == 2,
-        sms,
-    )
+def plan_for(signature: Signature, batch: int) -> Plan:
+    return make_plan(signature, batch, multiprocessors(signature.device))
+
+
+def is_supported_gpu(device: torch.device) -> bool:
+    if device.type != "cuda" or torch.version.cuda is None or not torch.cuda.is_available():
+        return False
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor >= OLDEST_ARCHITECTURE
 
 
 @cache
-def _driver_obstacle(driver: Any, device: torch.device) -> str | None:
+def _driver_obstacle(driver: Any, device: torch.device) -> Obstacle | None:
+    from .triton_internals import is_interpreted
+
     takes = driver.get_active_torch_device().type
     if device.type != takes:
-        return f"the tensors are on {device.type}, and Triton's driver runs on {takes}"
-    with _on(device):
+        return Obstacle(f"the tensors are on {device.type}, and Triton's driver runs on {takes}")
+    with on(device):
         target = driver.get_current_target()
     if target.backend != "cuda":
-        return f"the kernels need an NVIDIA GPU, and Triton's target is {target.backend}"
+        return Obstacle(f"the kernels need an NVIDIA GPU, and Triton's target is {target.backend}")
     if target.arch < OLDEST_ARCHITECTURE:
-        return f"the kernels need sm_{OLDEST_ARCHITECTURE} or newer, and this GPU is sm_{target.arch}"
-    if _triton().knobs.runtime.interpret:
-        return "Triton's interpreter (TRITON_INTERPRET) cannot run these kernels"
+        return Obstacle(f"the kernels need sm_{OLDEST_ARCHITECTURE} or newer, and this GPU is sm_{target.arch}")
+    if is_interpreted():
+        return Obstacle("Triton's interpreter (TRITON_INTERPRET) cannot run these kernels", is_fault=True)
     return None
 
 
-def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+def obstacle(device: torch.device, dtype: torch.dtype) -> Obstacle | None:
     """Why the kernels cannot run on such tensors, or None if they can."""
     if dtype not in DTYPES:
-        return f"the kernels take float32, float16 and bfloat16, not {dtype}"
+        return Obstacle(f"the kernels take float32, float16 and bfloat16, not {dtype}")
     if device in _without_driver:
         return _without_driver[device]
     try:
-        driver = active_driver()
+        return _driver_obstacle(active_driver(), device)
     except Exception as error:  # no Triton, no GPU, or no C compiler for Triton's own launcher
         missing = isinstance(error, ModuleNotFoundError) and error.name == "triton"
         reason = "Triton is not installed" if missing else f"Triton has no working GPU driver ({error})"
-        if device.type == "cuda":  # where `auto` asks on every call, and each failure may run the compiler again
-            _without_driver[device] = reason
-        return reason
-    return _driver_obstacle(driver, device)
+    found = Obstacle(reason, is_supported_gpu(device))
+    if device.type == "cuda":  # where `auto` asks for every new signature, and each failure may run the compiler again
+        _without_driver[device] = found
+    return found

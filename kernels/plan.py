@@ -1,9 +1,9 @@
 """From a shape and a device to a way of running it. Pure arithmetic: nothing is timed, and Triton is not needed."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
-from .spec import CELLS, Cell
+from ..call import Signature
+from ..definitions.cell import Cell
 
 WARPS = 8
 CHUNK = 128  # columns of W_hh in one piece, where blocks share a layer: 16 for each warp
@@ -12,7 +12,7 @@ WIDEST = 1024
 
 
 class Resident(NamedTuple):
-    """Compile-time sizes of the resident kernels. In a kernel it is P."""
+    """Compile-time sizes of the resident kernels. In a kernel it is TILING."""
 
     blocks: int  # that share a layer's hidden units
     units: int  # in a block
@@ -23,12 +23,14 @@ class Resident(NamedTuple):
     warps: int
     forward_splits: int  # warps that share a dot product
     backward_splits: int
-    packed: bool = False  # blocks exchange 16-bit values, not float32
+    directions_in_turn: bool = False  # the device holds only one at a time
     early: bool = False  # a block starts reading the next tile's message before it works on this one
     ahead: int = 3  # steps between the prefetch of a row and its use: enough to cover a read from HBM
 
 
-class Stepwise(NamedTuple):
+class Streamed(NamedTuple):
+    """Compile-time sizes of the streamed kernels."""
+
     samples: int
     units: int
     depth: int
@@ -36,9 +38,10 @@ class Stepwise(NamedTuple):
 
 
 class Plan(NamedTuple):
-    tiling: Resident | Stepwise
-    grid: tuple[int, int]  # the second is the number of directions in one launch
+    tiling: Resident | Streamed
+    grid: tuple[int, int]  # the second is the number of directions that run at once
     reason: str
+    single_step: bool = False  # forward is one launch that also projects the input
 
     @property
     def groups(self) -> int:
@@ -48,27 +51,26 @@ class Plan(NamedTuple):
 
     @property
     def family(self) -> str:
-        return "resident" if isinstance(self.tiling, Resident) else "stepwise"
+        return "resident" if isinstance(self.tiling, Resident) else "stepwise" if self.single_step else "streamed"
 
 
-def _cdiv(a: int, b: int) -> int:
+def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def shared_tiling(hidden: int, units: int, tiles: int, half: bool) -> Resident:
-    """Packing costs a bit of precision, which only pays once a message takes longer to read than to arrive."""
-    sizes = _cdiv(hidden, units), units, 8, tiles, _cdiv(hidden, CHUNK), CHUNK, WARPS, CHUNK // units, 1
-    return Resident(*sizes, packed=half and hidden > 2 * CHUNK, early=tiles > 2)
+def shared_tiling(hidden: int, units: int, tiles: int) -> Resident:
+    sizes = cdiv(hidden, units), units, 8, tiles, cdiv(hidden, CHUNK), CHUNK, WARPS, CHUNK // units, 1
+    return Resident(*sizes, early=tiles > 2)
 
 
 def fitting_units(cell: Cell, hidden: int) -> list[int]:
     """The shares of a wide layer that a block can hold. Peepholes take the registers that 64 units would need."""
-    padded = _cdiv(hidden, CHUNK) * CHUNK
+    padded = cdiv(hidden, CHUNK) * CHUNK
     choices = (16, 32) if cell.peepholes else (16, 32, 64)
     return [units for units in choices if cell.gates * units * padded <= WEIGHT_REGISTERS * 2 * 32 * WARPS]
 
 
-def resident_tilings(cell: Cell, hidden: int, half: bool) -> list[Resident]:
+def resident_tilings(cell: Cell, hidden: int) -> list[Resident]:
     """A layer's size classes, from the shortest step to the most samples at once."""
     if hidden <= CHUNK:
         units = max(32, 1 << (hidden - 1).bit_length())
@@ -78,10 +80,7 @@ def resident_tilings(cell: Cell, hidden: int, half: bool) -> list[Resident]:
         return [Resident(1, units, samples, 1, 1, units, warps, 1, min(4, warps)) for samples in sizes]
     if hidden > WIDEST or not (fitting := fitting_units(cell, hidden)):
         return []
-    # Four tiles hide the exchange fully, but in float32 their mailboxes would crowd L2.
-    turns = (2, 4) if half and fitting[-1] == 16 else (2,)
-    alone = [shared_tiling(hidden, units, 1, half) for units in fitting[-2:]]
-    return alone + [shared_tiling(hidden, fitting[-1], tiles, half) for tiles in turns]
+    return [shared_tiling(hidden, units, 1) for units in fitting[-2:]] + [shared_tiling(hidden, fitting[-1], 2)]
 
 
 def resident_plan(tiling: Resident, batch: int, directions: int, sms: int) -> Plan | None:
@@ -89,50 +88,66 @@ def resident_plan(tiling: Resident, batch: int, directions: int, sms: int) -> Pl
     room = sms * (WARPS // tiling.warps) // (tiling.blocks * directions)
     if not room:
         return None
-    wanted = _cdiv(batch, tiling.samples * tiling.tiles)
-    groups = _cdiv(wanted, _cdiv(wanted, room))  # the fewest that need no extra round
+    wanted = cdiv(batch, tiling.samples * tiling.tiles)
+    groups = cdiv(wanted, cdiv(wanted, room))  # the fewest that need no extra round
     reason = f"W_hh fits in the registers of {tiling.blocks} block{'s' * (tiling.blocks > 1)}"
     return Plan(tiling, (groups * tiling.blocks, directions), reason)
 
 
-def _resident(cell: Cell, hidden: int, batch: int, directions: int, half: bool, sms: int) -> Plan | None:
+def _resident(cell: Cell, hidden: int, batch: int, directions: int, sms: int) -> Plan | None:
     for together in range(directions, 0, -1):
         plan = None
-        for tiling in resident_tilings(cell, hidden, half):
+        for tiling in resident_tilings(cell, hidden):
             plan = resident_plan(tiling, batch, together, sms)
             if plan and plan.groups * tiling.samples * tiling.tiles >= batch:
                 break
         if plan:
-            return plan
+            return plan._replace(tiling=tiling._replace(directions_in_turn=together < directions))
     return None
 
 
-def stepwise_tilings(exact: bool) -> tuple[Stepwise, Stepwise]:
-    return Stepwise(16, 16, 32 if exact else 64, 4), Stepwise(32, 32, 32, 4)
+def streamed_tilings(exact: bool) -> tuple[Streamed, Streamed]:
+    """Beyond 32 samples `tl.dot` becomes `wgmma` or `tcgen05`, whose operands Triton can overwrite in flight."""
+    return Streamed(16, 16, 32 if exact else 64, 4), Streamed(32, 32, 32, 4)
 
 
-def stepwise_plan(tiling: Stepwise, hidden: int, batch: int, directions: int, reason: str) -> Plan:
-    return Plan(tiling, (_cdiv(batch, tiling.samples) * _cdiv(hidden, tiling.units), directions), reason)
+def tile_count(tiling: Streamed, hidden: int, batch: int) -> int:
+    return cdiv(batch, tiling.samples) * cdiv(hidden, tiling.units)
 
 
-@lru_cache(maxsize=4096)
-def make_plan(
-    cell_name: str, hidden: int, batch: int, directions: int, one_step: bool, exact: bool, half: bool, sms: int
-) -> Plan:
-    """`half` is for the 16-bit types."""
-    cell, batch = CELLS[cell_name], max(batch, 1)
-    if len(cell.stages) > 1:
+def streamed_plan(tiling: Streamed, signature: Signature, batch: int, sms: int, reason: str) -> Plan:
+    """Blocks that wait for each other must all be running, so each takes several tiles if need be."""
+    s, tiles = signature, tile_count(tiling, signature.hidden, batch)
+    blocks = cdiv(tiles, cdiv(tiles, max(1, sms // s.directions)))  # the fewest that need no extra round
+    return Plan(tiling, (blocks, s.directions), reason, s.one_step and len(s.cell.stages) == 1 and not s.projected)
+
+
+def make_plan(signature: Signature, batch: int, sms: int) -> Plan:
+    s, batch = signature, max(batch, 1)
+    if len(s.cell.stages) > 1:
         reason = "a step of this cell has two matmuls in a row"
-    elif one_step:
+    elif s.projected and not s.folded:
+        reason = "the projection is a second matmul in each step"
+    elif s.one_step:
         reason = "a single step does both matmuls and the update in one launch"
-    elif exact:
+    elif s.exact:
         reason = "TF32 is off, so float32 must be exact"
-    elif plan := _resident(cell, hidden, batch, directions, half, sms):
+    elif plan := _resident(s.cell, s.hidden, batch, s.directions, sms):
         return plan
-    elif hidden > WIDEST:
+    elif s.hidden > WIDEST:
         reason = f"W_hh does not fit in registers beyond a width of {WIDEST}"
     else:
         reason = f"W_hh does not fit in the registers of {sms} SMs"
-    small, large = (stepwise_plan(tiling, hidden, batch, directions, reason) for tiling in stepwise_tilings(exact))
+    small, large = streamed_tilings(s.exact)
     # Large tiles reread less, but only pay once there are enough of them to keep the device busy.
-    return large if batch > 32 and 2 * large.grid[0] * directions >= sms else small
+    busy = batch > small.samples and 2 * tile_count(large, s.hidden, batch) * s.directions >= sms
+    return streamed_plan(large if busy else small, s, batch, sms, reason)
+
+
+def most_rows_of_small_call(signature: Signature) -> int:
+    """Up to here a layer's products take two launches of ours; beyond, cuBLAS's speed is worth its host time.
+
+    A tile of a weight's gradient runs through all the rows, so their number is bounded however narrow the layer is.
+    """
+    s = signature
+    return min(4096, 2**30 // (s.cell.gates * s.hidden * max(s.features, s.width)))

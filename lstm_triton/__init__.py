@@ -3,10 +3,11 @@
 from . import functional
 from .cell_modules import GRUCell, LSTMCell, RNNCell
 from .convert import convert, revert
-from .dispatch import use_backend
 from .explanation import explain
 from .loading import load_fused_linear
 from .modules import GRU, LSTM, RNN
+from .runtime import stored_operators  # noqa: F401  (defines them)
+from .runtime.settings import use_backend
 
 __version__ = "0.1.0"
 __all__ = [

@@ -7,10 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from . import functional, stack
-from .dispatch import leaves_to_torch
-from .kernels.call import Weights
-from .modules import read_parameters, record_call
+from .definitions.cell import Cell
+from .definitions.gru import GRU
+from .definitions.lstm import LSTM
+from .definitions.rnn import rnn_cell_for
+from .modules import record_call
+from .runtime import entry
+from .runtime.signatures import Options, make_options
+from .torch_internals import read_parameters
+
+_NAMES = (("weight_ih", "weight_hh", "bias_ih", "bias_hh"),)
 
 
 def _stock(forward: Any) -> Any:
@@ -23,18 +29,22 @@ class FusedCell(nn.RNNCellBase):
 
     _stock_forward: ClassVar[Any]
 
-    def _cell(self) -> str:
+    def _cell(self) -> Cell:
         raise NotImplementedError
 
-    def _weights(self) -> Weights:
-        return Weights(*read_parameters(self, ("weight_ih", "weight_hh", "bias_ih", "bias_hh")))
+    def _options_and_weights(self) -> tuple[Options, list[Tensor]]:
+        w_ih, w_hh, b_ih, b_hh = weights = read_parameters(self, _NAMES)
+        if b_ih is None and b_hh is None:
+            weights = [w_ih, w_hh]
+        elif b_ih is None or b_hh is None:  # torch.nn's cells do without either
+            weights = [w_hh.new_zeros(w_hh.shape[0]) if each is None else each for each in weights]
+        return make_options(self._cell(), 1, len(weights), False, True), weights
 
     def _run(self, input: Tensor, hx: Any) -> Any:
-        if leaves_to_torch(input, 2):
-            return self._stock_forward(input, hx)
         if isinstance(input, Proxy):
             return record_call(self, input, hx)
-        return stack.run_cell(self._cell(), input, hx, self._weights())
+        options, weights = self._options_and_weights()
+        return entry.run(options, input, hx, weights)
 
 
 class LSTMCell(FusedCell, nn.LSTMCell):
@@ -45,8 +55,8 @@ class LSTMCell(FusedCell, nn.LSTMCell):
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         return self._stock_forward(input, hx) if torch.jit.is_scripting() else self._run(input, hx)
 
-    def _cell(self) -> str:
-        return "lstm"
+    def _cell(self) -> Cell:
+        return LSTM
 
 
 class GRUCell(FusedCell, nn.GRUCell):
@@ -57,8 +67,8 @@ class GRUCell(FusedCell, nn.GRUCell):
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         return self._stock_forward(input, hx) if torch.jit.is_scripting() else self._run(input, hx)
 
-    def _cell(self) -> str:
-        return "gru"
+    def _cell(self) -> Cell:
+        return GRU
 
 
 class RNNCell(FusedCell, nn.RNNCell):
@@ -69,5 +79,5 @@ class RNNCell(FusedCell, nn.RNNCell):
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         return self._stock_forward(input, hx) if torch.jit.is_scripting() else self._run(input, hx)
 
-    def _cell(self) -> str:
-        return functional.rnn_name(self.nonlinearity)
+    def _cell(self) -> Cell:
+        return rnn_cell_for(self.nonlinearity)

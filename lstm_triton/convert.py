@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 
 from .cell_modules import GRUCell, LSTMCell, RNNCell
 from .modules import GRU, LSTM, RNN, FusedLayer
+from .torch_internals import drop_computed_weights
 
 Model = TypeVar("Model", bound=nn.Module)
 _FUSED: dict[type, type] = {
@@ -33,6 +34,8 @@ def _set_class(module: nn.Module, target: type) -> None:
     if parametrize.is_parametrized(module):  # its weights are properties of a class made for this one module
         target = type(current.__name__, (target,), dict(vars(current)))
     module.__class__ = target
+    if isinstance(module, nn.RNNBase):
+        drop_computed_weights(module)
 
 
 def _swap(model: nn.Module, classes: dict[type, type], done: tuple[type, ...], verb: str) -> None:
@@ -55,7 +58,7 @@ def convert(model: Model) -> Model:
 def revert(model: Model) -> Model:
     """Swap every layer and cell of ours for the stock one, in place, and return `model`. All or nothing."""
     for name, module in model.named_modules():
-        if isinstance(module, FusedLayer) and (option := module._own_option()):
+        if isinstance(module, FusedLayer) and (option := module._cell().option):
             raise ValueError(f"cannot revert {name or 'the model'}: torch.nn has no {option}")
     _swap(model, _STOCK, (), "revert")
     return model

@@ -5,19 +5,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
+from .backend import aten, fused
+from .call import Call
 from .cell_modules import FusedCell
-from .dispatch import KERNELS
-from .kernels.call import make_call
 from .kernels.device import plan_for
 from .kernels.plan import Plan
 from .modules import FusedLayer
-from .preparation import Options, prepare, prepare_cell
+from .runtime.entry import with_batch
+from .runtime.preparation import Prepared, prepare
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    path: str  # "resident", "stepwise", "aten" (PyTorch's own operator) or "reference"
+    path: str  # "resident", "streamed", "stepwise", "aten" (PyTorch's own operator) or "reference"
     reason: str
     precision: str
     plan: Plan | None = None
@@ -27,9 +29,21 @@ class Explanation:
         return summary if self.plan is None else f"{summary}\n  grid {self.plan.grid}, {self.plan.tiling}"
 
 
+@torch.no_grad()
+def prepare_call(
+    module: nn.Module, input: Any, hx: Any = None, *, lengths: Any = None, reset: Any = None, trace: bool = False
+) -> tuple[Prepared, Call]:
+    """All that the module's forward pass does before it runs anything."""
+    if not isinstance(module, FusedLayer | FusedCell):
+        raise TypeError(f"explain takes one of lstm_triton's layers or cells, got {type(module)}")
+    options, weights = module._options_and_weights()
+    options, x, packing, states, lengths, reset = with_batch(options, input, hx, lengths, reset)
+    return prepare(options, x, packing, states, weights, False, 0.0, lengths, reset, trace)
+
+
 def explain(
     module: nn.Module,
-    input: Any,
+    input: Tensor | PackedSequence,
     hx: Any = None,
     *,
     lengths: Tensor | None = None,
@@ -37,20 +51,12 @@ def explain(
     trace: bool = False,
 ) -> Explanation:
     """The path and plan that `module(input, hx, ...)` would take under the current settings. Runs no kernel."""
-    with torch.no_grad():
-        if isinstance(module, FusedLayer):
-            options, weights = module._unpack()
-            p = prepare(options, input, hx, weights, lengths, reset, trace)
-        elif isinstance(module, FusedCell):
-            options, p = Options(module._cell()), prepare_cell(module._cell(), input, hx, module._weights())
-        else:
-            raise TypeError(f"explain takes one of lstm_triton's layers or cells, got {type(module)}")
-    precision = str(p.x.dtype).removeprefix("torch.")
-    if p.route.path != KERNELS:
-        return Explanation(p.route.path, p.route.reason, precision)
-    if p.x.dtype == torch.float32:
-        precision = "exact float32" if p.exact else "float32 at TF32 accuracy"
-    plan = plan_for(
-        make_call(options.cell, p.exact, trace, p.x, None, None, p.sequences, list(p.weights[: options.directions]))
-    )
+    prepared, call = prepare_call(module, input, hx, lengths=lengths, reset=reset, trace=trace)
+    s, route = call.signature, prepared.route
+    precision = str(s.state_dtype if route.backend is aten else s.dtype).removeprefix("torch.")
+    if route.backend is not fused:
+        return Explanation(route.backend.NAME, route.reason, precision)
+    if s.dtype == torch.float32:
+        precision = "exact float32" if s.exact else "float32 at TF32 accuracy"
+    plan = plan_for(s, call.batch)
     return Explanation(plan.family, plan.reason, precision, plan)

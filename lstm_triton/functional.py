@@ -6,17 +6,25 @@ and `weight_ch` if there are peepholes. The other arguments and the results are 
 """
 
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict, TypeVar, overload
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from typing_extensions import Unpack
 
-from . import stack
-from .kernels.call import Weights
-from .preparation import Options
+from .definitions.cell import Cell
+from .definitions.gru import GRU, gru_cell_for
+from .definitions.lstm import LSTM, lstm_cell_for
+from .definitions.rnn import rnn_cell_for
+from .runtime import entry
+from .runtime.signatures import make_options
 
 __all__ = ["gru", "gru_cell", "lstm", "lstm_cell", "rnn", "rnn_cell"]
+
+Input = TypeVar("Input", Tensor, PackedSequence)
+AllWeights = Sequence[Sequence[Tensor]]
+Pair = tuple[Tensor, Tensor]
+Traced = dict[str, Tensor]
 
 
 class LayerOptions(TypedDict, total=False):
@@ -28,50 +36,14 @@ class LayerOptions(TypedDict, total=False):
     training: bool
     lengths: Tensor | None
     reset: Tensor | None
-    trace: bool
-
-
-def lstm_name(peephole: bool) -> str:
-    return "lstm_peephole" if peephole else "lstm"
-
-
-def gru_name(reset_after: bool) -> str:
-    return "gru" if reset_after else "gru_reset_before"
-
-
-def rnn_name(nonlinearity: str) -> str:
-    if nonlinearity not in ("tanh", "relu"):
-        raise ValueError(f"Unknown nonlinearity '{nonlinearity}'. Select from 'tanh' or 'relu'.")
-    return f"rnn_{nonlinearity}"
-
-
-def name_weights(cell: str, weights: Sequence[Sequence[Tensor]], directions: int) -> list[Weights]:
-    peephole = cell == "lstm_peephole"
-    if not weights or len(weights) % directions or isinstance(weights[0], Tensor):
-        raise ValueError("weights must hold a list of tensors for each layer and direction, like all_weights")
-    count = len(weights[0]) - peephole
-    if count not in ((2, 3, 4, 5) if cell.startswith("lstm") else (2, 4)) or any(
-        [len(w) != len(weights[0]) for w in weights]
-    ):
-        raise ValueError(f"cannot make a layer of each of these numbers of weights: {[len(w) for w in weights]}")
-    return [
-        Weights(
-            w[0],
-            w[1],
-            w[2] if count >= 4 else None,
-            w[3] if count >= 4 else None,
-            w[count - 1] if count % 2 else None,
-            w[count] if peephole else None,
-        )
-        for w in weights
-    ]
 
 
 def _run(
-    cell: str,
+    cell: Cell,
     input: Tensor | PackedSequence,
-    weights: Sequence[Sequence[Tensor]],
+    weights: AllWeights,
     hx: Any,
+    trace: bool,
     *,
     bidirectional: bool = False,
     batch_first: bool = False,
@@ -79,66 +51,170 @@ def _run(
     training: bool = False,
     lengths: Tensor | None = None,
     reset: Tensor | None = None,
-    trace: bool = False,
-) -> tuple[Any, ...]:
+) -> Any:
     if not 0 <= dropout <= 1:
         raise ValueError(f"dropout must be a probability, got {dropout}")
-    options = Options(cell, 2 if bidirectional else 1, batch_first, dropout, training)
-    return stack.run(options, input, hx, name_weights(cell, weights, options.directions), lengths, reset, trace)
+    directions = 2 if bidirectional else 1
+    if not weights or len(weights) % directions or isinstance(weights[0], Tensor):
+        raise ValueError("weights must hold a list of tensors for each layer and direction, like all_weights")
+    counts = [len(each) for each in weights]
+    allowed = (2, 3, 4, 5) if cell.can_project else (2, 4)
+    if counts[0] - (cell.peepholes > 0) not in allowed or min(counts) != max(counts):
+        raise ValueError(f"cannot make a layer of each of these numbers of weights: {counts}")
+    options, flat = (
+        make_options(cell, directions, counts[0], batch_first, False),
+        [each for group in weights for each in group],
+    )
+    return entry.run(options, input, hx, flat, training, dropout, lengths, reset, trace)
 
 
+@overload
 def lstm(
-    input: Tensor | PackedSequence,
-    weights: Sequence[Sequence[Tensor]],
-    hx: tuple[Tensor, Tensor] | None = None,
+    input: Input,
+    weights: AllWeights,
+    hx: Pair | None = None,
     *,
     peephole: bool = False,
+    trace: Literal[False] = False,
     **options: Unpack[LayerOptions],
-) -> tuple[Any, ...]:
+) -> tuple[Input, Pair]: ...
+@overload
+def lstm(
+    input: Input,
+    weights: AllWeights,
+    hx: Pair | None = None,
+    *,
+    peephole: bool = False,
+    trace: Literal[True],
+    **options: Unpack[LayerOptions],
+) -> tuple[Input, Pair, Traced]: ...
+@overload
+def lstm(
+    input: Input,
+    weights: AllWeights,
+    hx: Pair | None = None,
+    *,
+    peephole: bool = False,
+    trace: bool,
+    **options: Unpack[LayerOptions],
+) -> tuple[Input, Pair] | tuple[Input, Pair, Traced]: ...
+def lstm(
+    input: Input,
+    weights: AllWeights,
+    hx: Pair | None = None,
+    *,
+    peephole: bool = False,
+    trace: bool = False,
+    **options: Unpack[LayerOptions],
+) -> tuple[Input, Pair] | tuple[Input, Pair, Traced]:
     """`LSTM` as a function. Returns `output, (h_n, c_n)`, and the trace if asked."""
-    return _run(lstm_name(peephole), input, weights, hx, **options)
+    return _run(lstm_cell_for(peephole), input, weights, hx, trace, **options)
 
 
+@overload
 def gru(
-    input: Tensor | PackedSequence,
-    weights: Sequence[Sequence[Tensor]],
+    input: Input,
+    weights: AllWeights,
     hx: Tensor | None = None,
     *,
     reset_after: bool = True,
+    trace: Literal[False] = False,
     **options: Unpack[LayerOptions],
-) -> tuple[Any, ...]:
+) -> tuple[Input, Tensor]: ...
+@overload
+def gru(
+    input: Input,
+    weights: AllWeights,
+    hx: Tensor | None = None,
+    *,
+    reset_after: bool = True,
+    trace: Literal[True],
+    **options: Unpack[LayerOptions],
+) -> tuple[Input, Tensor, Traced]: ...
+@overload
+def gru(
+    input: Input,
+    weights: AllWeights,
+    hx: Tensor | None = None,
+    *,
+    reset_after: bool = True,
+    trace: bool,
+    **options: Unpack[LayerOptions],
+) -> tuple[Input, Tensor] | tuple[Input, Tensor, Traced]: ...
+def gru(
+    input: Input,
+    weights: AllWeights,
+    hx: Tensor | None = None,
+    *,
+    reset_after: bool = True,
+    trace: bool = False,
+    **options: Unpack[LayerOptions],
+) -> tuple[Input, Tensor] | tuple[Input, Tensor, Traced]:
     """`GRU` as a function. Returns `output, h_n`, and the trace if asked."""
-    return _run(gru_name(reset_after), input, weights, hx, **options)
+    return _run(gru_cell_for(reset_after), input, weights, hx, trace, **options)
 
 
+@overload
 def rnn(
-    input: Tensor | PackedSequence,
-    weights: Sequence[Sequence[Tensor]],
+    input: Input,
+    weights: AllWeights,
     hx: Tensor | None = None,
     *,
     nonlinearity: str = "tanh",
+    trace: Literal[False] = False,
     **options: Unpack[LayerOptions],
-) -> tuple[Any, ...]:
+) -> tuple[Input, Tensor]: ...
+@overload
+def rnn(
+    input: Input,
+    weights: AllWeights,
+    hx: Tensor | None = None,
+    *,
+    nonlinearity: str = "tanh",
+    trace: Literal[True],
+    **options: Unpack[LayerOptions],
+) -> tuple[Input, Tensor, Traced]: ...
+@overload
+def rnn(
+    input: Input,
+    weights: AllWeights,
+    hx: Tensor | None = None,
+    *,
+    nonlinearity: str = "tanh",
+    trace: bool,
+    **options: Unpack[LayerOptions],
+) -> tuple[Input, Tensor] | tuple[Input, Tensor, Traced]: ...
+def rnn(
+    input: Input,
+    weights: AllWeights,
+    hx: Tensor | None = None,
+    *,
+    nonlinearity: str = "tanh",
+    trace: bool = False,
+    **options: Unpack[LayerOptions],
+) -> tuple[Input, Tensor] | tuple[Input, Tensor, Traced]:
     """`RNN` as a function. Returns `output, h_n`, and the trace if asked."""
-    return _run(rnn_name(nonlinearity), input, weights, hx, **options)
+    return _run(rnn_cell_for(nonlinearity), input, weights, hx, trace, **options)
 
 
-def _run_cell(cell: str, input: Tensor, weights: Sequence[Tensor], hx: Any) -> Any:
+def _run_cell(cell: Cell, input: Tensor, weights: Sequence[Tensor], hx: Any) -> Any:
     if len(weights) not in (2, 4):
         raise ValueError(f"a cell's weights are weight_ih, weight_hh and both biases or neither, got {len(weights)}")
-    return stack.run_cell(cell, input, hx, Weights(*weights))
+    return entry.run(make_options(cell, 1, len(weights), False, True), input, hx, weights)
 
 
-def lstm_cell(input: Tensor, weights: Sequence[Tensor], hx: tuple[Tensor, Tensor] | None = None) -> Any:
+def lstm_cell(input: Tensor, weights: Sequence[Tensor], hx: Pair | None = None) -> Pair:
     """`LSTMCell` as a function. Returns `(h, c)`."""
-    return _run_cell("lstm", input, weights, hx)
+    return _run_cell(LSTM, input, weights, hx)
 
 
-def gru_cell(input: Tensor, weights: Sequence[Tensor], hx: Tensor | None = None) -> Any:
+def gru_cell(input: Tensor, weights: Sequence[Tensor], hx: Tensor | None = None) -> Tensor:
     """`GRUCell` as a function. Returns h."""
-    return _run_cell("gru", input, weights, hx)
+    return _run_cell(GRU, input, weights, hx)
 
 
-def rnn_cell(input: Tensor, weights: Sequence[Tensor], hx: Tensor | None = None, *, nonlinearity: str = "tanh") -> Any:
+def rnn_cell(
+    input: Tensor, weights: Sequence[Tensor], hx: Tensor | None = None, *, nonlinearity: str = "tanh"
+) -> Tensor:
     """`RNNCell` as a function. Returns h."""
-    return _run_cell(rnn_name(nonlinearity), input, weights, hx)
+    return _run_cell(rnn_cell_for(nonlinearity), input, weights, hx)

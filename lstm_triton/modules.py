@@ -1,26 +1,27 @@
-"""`torch.nn`'s recurrent layers, with the forward pass replaced. Constructors and parameters are inherited."""
+"""`torch.nn`'s recurrent layers, with the forward pass replaced. Parameters and their initialisation are inherited."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic, Literal, TypeVar, overload
 
+import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
+from typing_extensions import Self
 
-from . import functional, stack
-from .dispatch import leaves_to_torch
-from .kernels.call import Weights
-from .preparation import Options
-from .scripting import ScriptableWithOneState, ScriptableWithTwoStates
+from .backend.torchscript import ScriptableWithOneState, ScriptableWithTwoStates
+from .definitions.cell import Cell
+from .definitions.gru import gru_cell_for
+from .definitions.lstm import lstm_cell_for
+from .definitions.rnn import rnn_cell_for
+from .functional import Input, Pair, Traced
+from .runtime import entry
+from .runtime.signatures import Options, make_options
+from .torch_internals import drop_computed_weights, read_parameters, weight_names
 
-_OWN_OPTIONS = {"lstm_peephole": "peephole=True", "gru_reset_before": "reset_after=False"}
-
-
-def read_parameters(module: nn.Module, names: Sequence[str]) -> list[Any]:
-    """By name on every call: any copy goes stale under parametrizations, pruning and weight drop."""
-    own = module._parameters  # ten times faster than getattr
-    return [own[name] if name in own else getattr(module, name) for name in names]
+State = TypeVar("State")
+Device = torch.device | str | int | None
 
 
 def record_call(module: nn.Module, input: Proxy, hx: Any, **extras: Any) -> Proxy:
@@ -29,29 +30,60 @@ def record_call(module: nn.Module, input: Proxy, hx: Any, **extras: Any) -> Prox
     return input.tracer.create_proxy("call_module", input.tracer.path_of_module(module), (input, hx), given)  # type: ignore[attr-defined]
 
 
-class FusedLayer(nn.RNNBase):
+class FusedLayer(nn.RNNBase, Generic[State]):
     """What `LSTM`, `GRU` and `RNN` share."""
 
-    def _cell(self) -> str:
+    def _cell(self) -> Cell:
         raise NotImplementedError
 
-    def _own_option(self) -> str:
-        """The option in use that `torch.nn` lacks, if any."""
-        return _OWN_OPTIONS.get(self._cell(), "")
-
     def extra_repr(self) -> str:
-        return ", ".join(filter(None, (super().extra_repr(), self._own_option())))
+        return ", ".join(filter(None, (super().extra_repr(), self._cell().option)))
 
-    def __prepare_scriptable__(self) -> "FusedLayer":
-        if option := self._own_option():
+    def __prepare_scriptable__(self) -> Self:
+        if option := self._cell().option:
             raise NotImplementedError(f"TorchScript has no layer with {option}: use torch.jit.trace or torch.export")
         return self
 
-    def _unpack(self) -> tuple[Options, list[Weights]]:
-        options = Options(self._cell(), 2 if self.bidirectional else 1, self.batch_first, self.dropout, self.training)
-        weights = [read_parameters(self, names) for names in self._all_weights]
-        return options, functional.name_weights(options.cell, weights, options.directions)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        drop_computed_weights(self)
+        return self
 
+    def _options_and_weights(self) -> tuple[Options, list[Tensor]]:
+        names = weight_names(self)
+        options = make_options(self._cell(), 2 if self.bidirectional else 1, len(names[0]), self.batch_first, False)
+        return options, read_parameters(self, names)
+
+    @overload
+    def forward(
+        self,
+        input: Input,
+        hx: State | None = None,
+        *,
+        lengths: Tensor | None = None,
+        reset: Tensor | None = None,
+        trace: Literal[False] = False,
+    ) -> tuple[Input, State]: ...
+    @overload
+    def forward(
+        self,
+        input: Input,
+        hx: State | None = None,
+        *,
+        lengths: Tensor | None = None,
+        reset: Tensor | None = None,
+        trace: Literal[True],
+    ) -> tuple[Input, State, Traced]: ...
+    @overload
+    def forward(
+        self,
+        input: Input,
+        hx: State | None = None,
+        *,
+        lengths: Tensor | None = None,
+        reset: Tensor | None = None,
+        trace: bool,
+    ) -> tuple[Input, State] | tuple[Input, State, Traced]: ...
     def forward(
         self,
         input: Tensor | PackedSequence,
@@ -67,57 +99,101 @@ class FusedLayer(nn.RNNBase):
         reset: bools, shaped like the input less its features. Zeroes every layer's state before that step.
         trace: also return a dict of every step's gates and states.
         """
-        if lengths is reset is None and not trace and leaves_to_torch(input, 3) and not self._own_option():
-            return super().forward(input, hx)
         if isinstance(input, Proxy):
             return record_call(self, input, hx, lengths=lengths, reset=reset, trace=trace)
-        options, weights = self._unpack()
-        return stack.run(options, input, hx, weights, lengths, reset, trace)
+        options, weights = self._options_and_weights()
+        return entry.run(options, input, hx, weights, self.training, self.dropout, lengths, reset, trace)
 
 
-class LSTM(FusedLayer, ScriptableWithTwoStates, nn.LSTM):
-    """`torch.nn.LSTM` on fused kernels.
+class LSTM(FusedLayer[Pair], ScriptableWithTwoStates, nn.LSTM):
+    """`torch.nn.LSTM` on fused kernels. Returns `output, (h_n, c_n)`.
 
     With `peephole=True`, each layer and direction also has `weight_ch_l{k}`, [3 * hidden_size]:
     the diagonal weights from the old cell state to i and f, and from the new one to o.
     """
 
-    peephole = False
+    peephole = False  # for a converted layer, whose constructor was torch.nn's
 
-    def __init__(self, *args: Any, peephole: bool = False, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        peephole: bool = False,
+    ) -> None:
+        sizes = input_size, hidden_size, num_layers
+        super().__init__(*sizes, bias, batch_first, dropout, bidirectional, proj_size, device=device, dtype=dtype)
         if not peephole:
             return
-        self.peephole, bound = True, 1 / math.sqrt(self.hidden_size)
-        for names in self._all_weights:
+        self.peephole, bound = True, 1 / math.sqrt(hidden_size)
+        for names in weight_names(self):
             names.append(names[0].replace("weight_ih", "weight_ch"))
-            weight = getattr(self, names[0]).new_empty(3 * self.hidden_size).uniform_(-bound, bound)
+            weight = getattr(self, names[0]).new_empty(self._cell().peepholes * hidden_size).uniform_(-bound, bound)
             self.register_parameter(names[-1], nn.Parameter(weight))
 
-    def _cell(self) -> str:
-        return functional.lstm_name(self.peephole)
+    def _cell(self) -> Cell:
+        return lstm_cell_for(self.peephole)
 
 
-class GRU(FusedLayer, ScriptableWithOneState, nn.GRU):
-    """`torch.nn.GRU` on fused kernels.
+class GRU(FusedLayer[Tensor], ScriptableWithOneState, nn.GRU):
+    """`torch.nn.GRU` on fused kernels. Returns `output, h_n`.
 
     `reset_after=False` is the textbook form, n = tanh(W_in x + b_in + W_hn (r * h) + b_hn).
     The two forms' weights have the same names and shapes, and are not interchangeable.
     """
 
-    reset_after = True
+    reset_after = True  # for a converted layer, whose constructor was torch.nn's
 
-    def __init__(self, *args: Any, reset_after: bool = True, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        reset_after: bool = True,
+    ) -> None:
+        sizes = input_size, hidden_size, num_layers
+        super().__init__(*sizes, bias, batch_first, dropout, bidirectional, device=device, dtype=dtype)
         if not reset_after:
             self.reset_after = False
 
-    def _cell(self) -> str:
-        return functional.gru_name(self.reset_after)
+    def _cell(self) -> Cell:
+        return gru_cell_for(self.reset_after)
 
 
-class RNN(FusedLayer, ScriptableWithOneState, nn.RNN):
-    """`torch.nn.RNN` on fused kernels."""
+class RNN(FusedLayer[Tensor], ScriptableWithOneState, nn.RNN):
+    """`torch.nn.RNN` on fused kernels. Returns `output, h_n`."""
 
-    def _cell(self) -> str:
-        return self.mode.lower()
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        sizes = input_size, hidden_size, num_layers
+        super().__init__(*sizes, nonlinearity, bias, batch_first, dropout, bidirectional, device=device, dtype=dtype)
+
+    def _cell(self) -> Cell:
+        return rnn_cell_for("tanh" if self.mode == "RNN_TANH" else "relu")  # `mode` is what torch.nn goes by

@@ -1,9 +1,11 @@
 """Layers, inputs and comparisons that many tests share."""
 
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.overrides import TorchFunctionMode
 
 import lstm_triton
 from lstm_triton.measure.accuracy import TOLERANCES, evaluate, evaluate_in_float64, faults, rnn_tf32, tolerance_for
@@ -27,6 +29,16 @@ STOCK = {
     "tanh": torch.nn.RNN,
     "relu": partial(torch.nn.RNN, nonlinearity="relu"),
 }
+
+
+@contextmanager
+def matmul_tf32(enabled):
+    matmul = torch.backends.cuda.matmul
+    found, matmul.fp32_precision = matmul.fp32_precision, "tf32" if enabled else "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = found
 
 
 def sized(simulated, on_gpu):
@@ -75,6 +87,36 @@ def check(module, precision, *args, **kwargs):
         limit = min(TOLERANCES[precision], tolerance(module, *args, **kwargs))
     assert_within(got, evaluate_in_float64(module, *args, **kwargs), limit)
     return got
+
+
+def allocated_bytes(run):
+    """By the tensors that the package makes while `run` runs, whether or not they outlive it."""
+    sizes = []
+
+    class Counter(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if "empty" in function.__name__:
+                sizes.append(result.nbytes)
+            return result
+
+    with Counter():
+        run()
+    return sum(sizes)
+
+
+def kept_bytes(run, *known):
+    """What autograd keeps for the backward pass of `run`, beside the `known` tensors."""
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        run()
+    others = storages.keys() - {each.untyped_storage().data_ptr() for each in known}
+    return sum(storages[address].nbytes() for address in others)
 
 
 def assert_identical(got, want):

@@ -5,7 +5,7 @@ import torch
 from support import assert_within, check, make, randn, sequence, state, tolerance
 
 import lstm_triton
-from lstm_triton import reference
+from lstm_triton.definitions import lstm
 from lstm_triton.measure.accuracy import (
     TOLERANCES,
     errors,
@@ -22,7 +22,7 @@ BFLOAT16 = TOLERANCES["bfloat16"]
 
 @pytest.fixture(scope="module")
 def wide():
-    """The float64 results of the four-tile case in test_kernels.py."""
+    """The float64 results of the bfloat16 case of 513 units in test_kernels.py."""
     torch.manual_seed(0)
     module = make("lstm", 513, "bfloat16", device="cpu", bidirectional=True)
     return evaluate_in_float64(module, sequence(module, 4, 33), state(module, 33))
@@ -103,12 +103,12 @@ def test_float32_gets_the_tolerance_of_the_path_that_runs(device):
 
 def test_check_holds_the_cpu_fallback_to_float32(monkeypatch):
     def slightly_off(x, state, w):
-        return reference.lstm_step(x * (1.0003 if x.dtype == torch.float32 else 1), state, w)
+        return lstm.equations(x * (1.0003 if x.dtype == torch.float32 else 1), state, w)
 
     module = make("lstm", 20, device="cpu")
     x, lengths = sequence(module, 4, 3), torch.tensor([4, 2, 3])
     check(module, "tf32", x, lengths=lengths)
-    monkeypatch.setitem(reference.STEPS, "lstm", slightly_off)
+    monkeypatch.setattr(lstm.LSTM, "equations", slightly_off)
     got, want = evaluate(module, x, lengths=lengths), evaluate_in_float64(module, x, lengths=lengths)
     assert not faults(got, want, TOLERANCES["tf32"])
     with pytest.raises(AssertionError, match="limit 2e-05"):

@@ -5,7 +5,7 @@ import torch
 import triton
 from support import ON_GPU, check, make, sequence, state
 
-from bench.counts import compile_only
+from bench.dry_run import dry_run, recorded_launches
 from bench.sass import resources
 from lstm_triton.measure.accuracy import evaluate, rnn_tf32
 
@@ -21,13 +21,22 @@ def architecture(request, kernels, simulator):
 
 
 def compiled(kind, hidden, batch, precision="tf32", steps=2, extras=None, **options):
+    """The time loops, forward and backward, for the active driver's architecture."""
+    return [
+        each
+        for each in everything_compiled(kind, hidden, batch, precision, steps, extras, **options)
+        if "ward" in each.name
+    ]
+
+
+def everything_compiled(kind, hidden, batch, precision="tf32", steps=2, extras=None, **options):
     module = make(kind, hidden, precision, **options)
-    with compile_only() as launched, rnn_tf32(precision == "tf32"):
+    with dry_run(triton.runtime.driver.active.arch), recorded_launches() as launched, rnn_tf32(precision == "tf32"):
         evaluate(module, sequence(module, steps, batch), state(module, batch), **extras or {})
     return list(dict.fromkeys(launched))
 
 
-@pytest.mark.parametrize("architecture", [80, 86, 89, 120], indirect=True)
+@pytest.mark.parametrize("architecture", [80, 86, 89, 100, 120], indirect=True)
 @pytest.mark.parametrize(
     "kind, precision, hidden", [("lstm", "tf32", 100), ("gru", "bfloat16", 260), ("lstm", "float32", 20)]
 )
@@ -40,7 +49,18 @@ def test_right_on_other_architectures(architecture, kind, precision, hidden):
 @pytest.mark.parametrize("hidden, batch, steps", [(128, 2000, 2), (1024, 8, 2), (1100, 8, 2), (1100, 300, 1)])
 def test_the_largest_plans_fit_the_smallest_shared_memory(architecture, hidden, batch, steps):
     limit = architecture.get_device_properties(0)["max_shared_mem"]
-    assert 0 < max(kernel.metadata.shared for kernel in compiled("lstm", hidden, batch, steps=steps)) <= limit
+    assert (
+        0 < max(kernel.metadata.shared for kernel in everything_compiled("lstm", hidden, batch, steps=steps)) <= limit
+    )
+
+
+@pytest.mark.parametrize("architecture", [90, 100], indirect=True)
+@pytest.mark.parametrize("steps", [1, 2])
+def test_no_kernel_has_an_asynchronous_matrix_instruction(architecture, steps):
+    """Triton can overwrite their operands in flight, and the simulator could not show it."""
+    kernels = everything_compiled("lstm", 2048, 128, "float16", steps)
+    assert all("mma.sync" in each.asm["ptx"] for each in kernels) and len(kernels) == 3 + (steps > 1)
+    assert not any(name in each.asm["ptx"] for each in kernels for name in ("wgmma", "tcgen05"))
 
 
 @pytest.mark.parametrize("architecture", [90], indirect=True)

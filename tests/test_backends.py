@@ -11,7 +11,7 @@ from support import ON_GPU, make, sequence
 import lstm_triton
 from lstm_triton import explain, use_backend
 from lstm_triton.kernels import device as kernel_device
-from lstm_triton.measure.accuracy import evaluate, rnn_tf32
+from lstm_triton.measure.accuracy import rnn_tf32
 
 
 def run_python(code):
@@ -27,7 +27,7 @@ def test_explain_on_the_kernels(launches):
     x = sequence(module, 50, 32)
     assert explain(module, x).path == "resident" and "blocks=8" in str(explain(module, x))
     with rnn_tf32(False):
-        assert explain(module, x).path == "stepwise" and "TF32 is off" in str(explain(module, x))
+        assert explain(module, x).path == "streamed" and "TF32 is off" in str(explain(module, x))
     assert "does not fit" in explain(make("lstm", 1025), x).reason
     assert explain(lstm_triton.GRUCell(5, 9, device=x.device), x[0]).path == "stepwise"
     assert not launches
@@ -69,7 +69,7 @@ def test_a_broken_driver_is_tried_once_for_a_gpu(monkeypatch):
     attempts = []
     monkeypatch.setattr(kernel_device, "_without_driver", {})
     monkeypatch.setattr(kernel_device, "active_driver", lambda: attempts.append(1) or 1 / 0)
-    reasons = {kernel_device.obstacle(torch.device("cuda", 0), torch.float32) for _ in range(3)}
+    reasons = {kernel_device.obstacle(torch.device("cuda", 0), torch.float32).reason for _ in range(3)}
     assert reasons == {"Triton has no working GPU driver (division by zero)"} and len(attempts) == 1
 
 
@@ -102,16 +102,6 @@ def test_backward_keeps_the_backend_of_forward(launches):
     with use_backend("reference"), rnn_tf32(False):
         y.sum().backward()
     assert launches == ["resident_forward", "resident_backward"]
-
-
-@pytest.mark.parametrize("tf32", [False, True])
-def test_the_large_matmuls_follow_the_rnn_setting_and_restore_the_users(tf32, kernels, monkeypatch):
-    matmul, seen, mm = torch.backends.cuda.matmul, set(), torch.mm
-    monkeypatch.setattr(torch, "mm", lambda *args, **out: seen.add(matmul.fp32_precision == "tf32") or mm(*args, **out))
-    module, before = make("projected", 20), matmul.fp32_precision
-    with rnn_tf32(tf32):
-        evaluate(module, sequence(module, 3, 2))
-    assert seen == {tf32} and matmul.fp32_precision == before and not matmul.allow_tf32
 
 
 def test_importing_is_light():

@@ -20,8 +20,8 @@ from bench import chart, check_gpu, progress, rows, run
 from bench.floors import floor_milliseconds
 from bench.peers import Expected
 from bench.summary import summarize
-from lstm_triton import reference
 from lstm_triton.cli.bench import report
+from lstm_triton.definitions import lstm
 from lstm_triton.measure import comparison
 from lstm_triton.measure.comparison import IN_GRAPH, Judge, compare
 from lstm_triton.measure.contenders import OURS, TORCH, TORCH_LOOP, Contender, contenders
@@ -105,9 +105,9 @@ def test_a_fault_in_either_timed_step_at_its_last_time_step_is_caught(training, 
 
 def test_wrong_results_are_not_timed(monkeypatch):
     def wrong_in_float32(x, state, w):
-        return reference.lstm_step(x * (1.1 if x.dtype == torch.float32 else 1), state, w)
+        return lstm.equations(x * (1.1 if x.dtype == torch.float32 else 1), state, w)
 
-    monkeypatch.setitem(reference.STEPS, "lstm", wrong_in_float32)
+    monkeypatch.setattr(lstm.LSTM, "equations", wrong_in_float32)
     result = compare(replace(TINY, sequences="lengths"), CPU)
     assert not result.correct and not result.training and not result.inference
 
@@ -223,7 +223,7 @@ def test_results_of_another_commit_are_not_resumed(tmp_path):
 def test_every_variant_of_the_sweep_is_right(tmp_path):
     script("sweep", "--rehearse", "--rows", "bfloat16", "forecasting", "--output", tmp_path / "sweep.json")
     variants = {entry["variant"] for entry in json.loads((tmp_path / "sweep.json").read_text())["variants"]}
-    assert {"default", "no prefetch", "8 samples", "64 units", "2 tiles", "packed exchange"} <= variants
+    assert {"default", "no prefetch", "8 samples", "64 units", "2 tiles"} <= variants
 
 
 @rehearsal

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_within, make, sequence, state
+from support import assert_within, make, sequence, state, tolerance
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -26,7 +26,7 @@ def test_functional_is_one_operator_for_any_length(device):
         torch.testing.assert_close(got, want)
         torch.testing.assert_close(*(torch.autograd.grad(y.sum(), module.all_weights[0]) for y in (got, want)))
     assert counter.frame_count == 2  # once for the first shape, and once for all the others
-    assert [str(node.target) for node in counter.graphs[1].graph.nodes].count("lstm_triton.layer_forward") == 1
+    assert [str(node.target) for node in counter.graphs[1].graph.nodes].count("lstm_triton.stack_forward") == 1
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_modules(kind, backend, extras, device):
     extras = {name: offered[name] for name in extras}
     with torch._dynamo.config.patch(allow_rnn=True):
         got = evaluate(torch.compile(module, backend=backend, fullgraph=True), x, hx, **extras)
-    assert_within(got, evaluate_in_float64(module, x, hx, **extras), TOLERANCES["tf32"])
+    assert_within(got, evaluate_in_float64(module, x, hx, **extras), tolerance(module, x, hx, **extras))
 
 
 def test_a_module_without_the_flag_runs_outside_the_graph(device):
@@ -58,7 +58,7 @@ def test_a_module_without_the_flag_runs_outside_the_graph(device):
 
 
 def test_cells(device):
-    cell, x = lstm_triton.LSTMCell(5, 20, device=device), torch.randn(3, 5, device=device)
+    cell, x = lstm_triton.LSTMCell(5, 20).to(device), torch.randn(3, 5).to(device)
     got = evaluate(torch.compile(cell, backend="aot_eager", fullgraph=True), x)
     assert_within(got, evaluate_in_float64(cell, x), TOLERANCES["float32"])
 
@@ -84,7 +84,9 @@ def test_compiled_code_follows_the_backend_and_the_tf32_setting(launches):
         compiled(x, module.all_weights)
     with rnn_tf32(False):
         compiled(x, module.all_weights)
-    assert launches == ["resident_forward", "stepwise_forward", "stepwise_forward"]
+    with torch.backends.cudnn.flags(enabled=False):
+        compiled(x, module.all_weights)
+    assert launches == ["resident_forward", "streamed_forward", "streamed_forward"]
 
 
 def test_torch_func_inside_compile(device):
@@ -108,15 +110,15 @@ class Recorder(TorchDispatchMode):
 
 @pytest.mark.parametrize("kind, lengths", [("lstm", None), ("lstm", torch.tensor([2, 1])), ("projected", None)])
 def test_opcheck(kind, lengths, device):
-    module = make(kind, 20, device=device, bidirectional=True)
-    x, hx = sequence(module, 3, 2), state(module, 2)
+    module = make(kind, 20, device=device, num_layers=2, bidirectional=True, batch_first=lengths is None)
+    x, hx = sequence(module, 11, 2), state(module, 2)
     with Recorder() as recorder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.compiler, "is_compiling", lambda: True)  # only then does the fallback use the operators
         evaluate(module, x, hx, lengths=lengths)
     operators = dict(recorder.calls)
-    assert {"layer_forward", "layer_backward"} <= {each._opname for each in operators}
+    assert {"stack_forward", "stack_backward"} <= {each._opname for each in operators}
     for operator, args in operators.items():
         args = tree_map_only(torch.Tensor, torch.Tensor.detach, args)
-        if operator._opname != "layer_backward":
+        if operator._opname != "stack_backward":
             tree_map_only(torch.Tensor, lambda each: each.requires_grad_(each.is_floating_point()), args)
         torch.library.opcheck(operator, args)

@@ -5,6 +5,7 @@ import torch
 from support import DEVICE
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
+from torch.utils._pytree import tree_map_only
 
 import lstm_triton
 
@@ -47,10 +48,13 @@ CELL_CASES = {
 def test_the_same_exception_as_torch(name, case, launches):
     x, h = (CELL_CASES if "Cell" in name else LAYER_CASES)[case]()
     hx = (h, h) if h is not None and "LSTM" in name else h
-    with pytest.raises(Exception) as theirs:
-        getattr(nn, name)(5, 9, device=DEVICE)(x, hx)
-    with pytest.raises(theirs.type):
+    on_cpu = tree_map_only(torch.Tensor, lambda each: each if each.is_meta else each.cpu(), (x, hx))
+    with pytest.raises(Exception) as theirs:  # cuDNN lets some of these pass
+        getattr(nn, name)(5, 9)(*on_cpu)
+    with pytest.raises(theirs.type) as ours:
         getattr(lstm_triton, name)(5, 9, device=DEVICE)(x, hx)
+    if "Cell" in name and case in ("features", "state batch", "state width"):
+        assert str(ours.value) == str(theirs.value)
     assert not launches
 
 
@@ -62,13 +66,39 @@ def test_the_same_exception_as_torch(name, case, launches):
         ({"lengths": torch.ones(2, dtype=torch.bool)}, TypeError, "integer tensor"),
         ({"lengths": torch.ones(3, dtype=torch.int64)}, ValueError, r"shape \[2\]"),
         ({"lengths": torch.tensor(1)}, ValueError, r"shape \[2\]"),
+        ({"lengths": torch.tensor([12, 2])}, ValueError, "between 0 and the input's 3 steps, got 2 to 12"),
+        ({"lengths": torch.tensor([-4, 2], dtype=torch.int8)}, ValueError, "got -4 to 2"),
+        ({"hx": (torch.zeros(1, 2, 9), None)}, TypeError, "must be a tensor, got NoneType"),
+        ({"hx": (None, torch.zeros(1, 2, 9))}, TypeError, "must be a tensor, got NoneType"),
         ({"reset": torch.ones(3, 2)}, TypeError, "bool tensor"),
         ({"reset": torch.ones(2, 3, dtype=torch.bool)}, ValueError, r"shape \[3, 2\]"),
     ],
 )
-def test_bad_lengths_and_reset(extras, error, message, launches):
+def test_bad_arguments(extras, error, message, device):
     with pytest.raises(error, match=message):
-        lstm_triton.LSTM(5, 9, device=DEVICE)(t(3, 2, 5), **extras)
+        lstm_triton.LSTM(5, 9, device=device)(t(3, 2, 5, device=device), **extras)
+
+
+def test_a_cell_refuses_half_a_state(device):
+    with pytest.raises(TypeError, match="must be a tensor, got NoneType"):
+        lstm_triton.LSTMCell(5, 9, device=device)(t(2, 5, device=device), (t(2, 9, device=device), None))
+
+
+def test_compiled_code_refuses_lengths_out_of_range(device):
+    weights = lstm_triton.GRU(5, 9, device=device).all_weights
+    with pytest.raises(RuntimeError, match="lengths must lie between"):
+        torch.compile(lstm_triton.functional.gru, backend="aot_eager", fullgraph=True)(
+            t(3, 2, 5, device=device), weights, lengths=torch.tensor([4, 1])
+        )
+
+
+@pytest.mark.parametrize("extra", ["packed", "lengths", "reset"])
+def test_a_graph_capture_refuses_what_it_would_read_from_the_cpu(extra, launches, monkeypatch):
+    monkeypatch.setattr("lstm_triton.runtime.sequences.is_capturing", lambda x: True)
+    offered = {"lengths": torch.tensor([3, 1]), "reset": torch.zeros(3, 2, dtype=torch.bool)}
+    x = pack_sequence([t(3, 5)]) if extra == "packed" else t(3, 2, 5)
+    with pytest.raises(RuntimeError, match="CUDA graph"):
+        lstm_triton.LSTM(5, 9, device=DEVICE)(x, **{name: offered[name] for name in offered.keys() & {extra}})
     assert not launches
 
 

@@ -103,9 +103,21 @@ def test_export_with_a_dynamic_batch(kind, strict, device):
         program = torch.export.export(
             model, (sequence(model.rnn, 4, 3),), dynamic_shapes=({1: Dim("batch")},), strict=strict
         )
-    assert f"aten.{kind}.input" in str(program.graph) and "lstm_triton.layer" not in str(program.graph)
+    assert f"aten.{kind}.input" in str(program.graph) and "ops.lstm_triton" not in str(program.graph)
     x = sequence(model.rnn, 4, 5)
     assert_close(program.module()(x), model(x))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("kind", ["lstm", "gru", "projected"])
+def test_export_with_a_dynamic_length(kind, strict, device):
+    model = Model(make(kind, 20, device=device, num_layers=2, batch_first=True))
+    with torch._dynamo.config.patch(allow_rnn=strict):
+        shapes = ({0: Dim("batch"), 1: Dim("steps")},)
+        program = torch.export.export(model, (sequence(model.rnn, 4, 3),), dynamic_shapes=shapes, strict=strict)
+    for steps in (7, 1):
+        x = sequence(model.rnn, steps, 5)
+        assert_close(program.module()(x), model(x))
 
 
 def test_export_with_lengths(device):

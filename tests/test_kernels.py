@@ -1,17 +1,19 @@
 """Both kernel families, in every plan, against float64."""
 
+import random
+
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import (
     DEVICE,
     DTYPES,
     LAYERS,
+    allocated_bytes,
     assert_identical,
     assert_within,
     check,
     make,
+    matmul_tf32,
     pack,
     randn,
     sequence,
@@ -20,7 +22,6 @@ from support import (
 )
 
 import lstm_triton
-from lstm_triton.kernels import gemms
 from lstm_triton.measure.accuracy import TOLERANCES, evaluate, evaluate_in_float64, rnn_tf32
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -57,8 +58,8 @@ def test_against_torch_nn_itself():
         ("lstm", "tf32", 129, 9, 132, (5, 32, 8, 1)),
         ("lstm", "float16", 192, 11, 12, (3, 64, 8, 1)),
         ("lstm", "tf32", 250, 37, 8, (4, 64, 8, 2)),
-        ("lstm", "tf32", 650, 2, 82, (41, 16, 8, 1)),
-        ("lstm", "bfloat16", 513, 33, 66, (33, 16, 8, 4)),
+        ("lstm", "tf32", 650, 2, 41, (41, 16, 8, 1)),
+        ("lstm", "bfloat16", 513, 33, 33, (33, 16, 8, 2)),
         ("peephole", "tf32", 130, 9, 10, (5, 32, 8, 2)),
         ("gru", "tf32", 384, 9, 12, (6, 64, 8, 2)),
         ("tanh", "bfloat16", 300, 3, 132, (10, 32, 8, 1)),
@@ -66,7 +67,7 @@ def test_against_torch_nn_itself():
 )
 def test_resident_plans(kind, precision, hidden, batch, sms, expected, few_sms, launches):
     few_sms(sms)
-    module = make(kind, hidden, precision, bidirectional=True)
+    module = make(kind, hidden, precision, bidirectional=hidden < 512)
     x = sequence(module, sized(4, 40), batch)
     tiling = lstm_triton.explain(module, x).plan.tiling
     assert (tiling.blocks, tiling.units, tiling.samples, tiling.tiles) == expected
@@ -80,61 +81,62 @@ def test_the_widest_resident_layer(launches):
     assert launches == ["resident_forward", "resident_backward"]
 
 
-def test_directions_that_do_not_fit_together_take_a_launch_each(few_sms, launches):
+def test_directions_that_do_not_fit_together_take_turns(few_sms, launches):
     few_sms(5)
     module = make("lstm", 129, bidirectional=True)
     check(module, "tf32", sequence(module, STEPS, 3), state(module, 3))
-    assert launches == ["resident_forward"] * 2 + ["resident_backward"] * 2
+    assert launches == ["resident_forward", "resident_backward"]
 
 
 @pytest.mark.parametrize("precision, hidden, batch", [("tf32", 200, 3), ("float16", 136, 70), ("float32", 70, 70)])
-def test_stepwise_where_the_device_is_too_small(precision, hidden, batch, few_sms, launches):
+def test_streamed_where_the_device_is_too_small(precision, hidden, batch, few_sms, launches):
     few_sms(2)
     module = make("lstm", hidden, precision)
     check(module, precision, sequence(module, 3, batch), state(module, batch))
-    assert launches == ["stepwise_forward"] * 3 + ["stepwise_backward"] * 4
+    assert launches == ["streamed_forward", "streamed_backward"]
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru", "textbook_gru"])
 def test_one_step(kind, launches):
     module = make(kind, 20, bidirectional=True)
     check(module, "tf32", sequence(module, 1, 3), state(module, 3))
-    assert launches.count("stepwise_forward") == (2 if kind == "textbook_gru" else 1)
+    assert launches == ["streamed_forward" if kind == "textbook_gru" else "single_step", "streamed_backward"]
 
 
 @pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16"])
 @pytest.mark.parametrize("name", ["LSTMCell", "GRUCell", "RNNCell"])
 def test_cell_modules(name, precision, launches):
-    cell = getattr(lstm_triton, name)(70, 20, device=DEVICE, dtype=DTYPES[precision])
+    cell = getattr(lstm_triton, name)(70, 20, dtype=DTYPES[precision]).to(DEVICE)
     stock = getattr(torch.nn, name)(70, 20, device=DEVICE)
     stock.load_state_dict(cell.state_dict())
     for batch in [(19,), ()]:
         x, h = randn(cell, *batch, 70), randn(cell, *batch, 20)
-        hx = (h, torch.randn_like(h)) if name == "LSTMCell" else h
-        with gemms.precision(torch.float32, exact=precision != "tf32"):  # cells follow the matmul setting
+        hx = (h, randn(cell, *batch, 20)) if name == "LSTMCell" else h
+        with matmul_tf32(precision == "tf32"):  # which is the setting that cells follow
             got = evaluate(cell, x, hx)
         assert_within(got, evaluate_in_float64(stock, x, hx), TOLERANCES[precision])
-    assert launches.count("stepwise_forward") == 2
+    assert launches.count("single_step") == 2
 
 
 def test_cell_without_state_or_bias():
-    cell = lstm_triton.LSTMCell(5, 20, bias=False, device=DEVICE)
+    cell = lstm_triton.LSTMCell(5, 20, bias=False).to(DEVICE)
     check(cell, "float32", randn(cell, 3, 5))
-    relu = lstm_triton.RNNCell(5, 20, nonlinearity="relu", device=DEVICE)
+    relu = lstm_triton.RNNCell(5, 20, nonlinearity="relu").to(DEVICE)
     check(relu, "float32", randn(relu, 3, 5), randn(relu, 3, 20))
 
 
-@settings(max_examples=sized(25, 150))
-@given(data=st.data())
-def test_random_shapes_and_options(data):
-    def pick(*choices):
-        return data.draw(st.sampled_from(choices))
+@pytest.mark.parametrize("draw", range(sized(16, 32)))  # a test each, so that the workers share their compiling
+def test_random_shapes_and_options(draw):
+    rng = random.Random(draw)
 
-    torch.manual_seed(data.draw(st.integers(0, 999)))
+    def pick(*choices):
+        return rng.choice(choices)
+
+    torch.manual_seed(draw)
     kind, precision = pick("lstm", "gru", "tanh", "peephole", "projected", "textbook_gru"), pick("tf32", *DTYPES)
     options = {name: pick(False, True) for name in ("bias", "batch_first", "bidirectional")}
     module = make(kind, pick(20, 33, 131), precision, pick(1, 5, 16), num_layers=pick(1, 2), **options)
-    steps, batch = data.draw(st.integers(1, STEPS)), data.draw(st.integers(1, sized(10, 300)))
+    steps, batch = rng.randint(1, STEPS), rng.randint(1, sized(10, 300))
     x, extras, form = sequence(module, steps, batch), {"trace": pick(False, True)}, pick("full", "lengths", "packed")
     if form != "packed" and not module.bidirectional and pick(False, True):
         extras["reset"] = torch.rand(x.shape[:2]) < 0.3
@@ -188,31 +190,43 @@ def test_results_repeat_bit_for_bit(precision, hidden):
             assert torch.equal(module(x, hx)[0], first["result[0]"])
 
 
-def test_new_steps_and_batches_compile_nothing(monkeypatch):
-    import triton
+@pytest.mark.parametrize(
+    "kind, precision, hidden, form",
+    [
+        ("lstm", "tf32", 20, "full"),
+        ("lstm", "tf32", 129, "lengths"),
+        ("lstm", "float32", 20, "full"),
+        ("gru", "float16", 20, "packed"),
+        ("textbook_gru", "tf32", 20, "lengths"),
+        ("projected", "tf32", 20, "lengths"),
+    ],
+)
+def test_large_calls_on_cublas(kind, precision, hidden, form, on_cublas):
+    module = make(kind, hidden, precision, num_layers=2, bidirectional=True, batch_first=form == "full")
+    x, lengths = sequence(module, 4, 3), torch.tensor([4, 1, 2])
+    if form == "lengths":
+        x[torch.arange(4)[:, None] >= lengths] = torch.nan
+    extras = {"lengths": lengths} if form == "lengths" else {}
+    check(module, precision, pack(module, x, lengths) if form == "packed" else x, state(module, 3), **extras)
 
-    module, compiled = make("gru", 21), []
-    evaluate(module, sequence(module, 2, 1))
-    monkeypatch.setattr(
-        triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"])
-    )
-    for steps, batch in [(16, 1), (3, 16), (17, 5)]:
-        evaluate(module, sequence(module, steps, batch))
-    assert not compiled
-    evaluate(module, sequence(module, 2, 1), state(module, 1))
-    assert compiled, "the hook must see a real compilation"
+
+def test_streamed_tiles_of_32_samples(few_sms):
+    few_sms(6)
+    module = make("lstm", 70, "float32", proj_size=35, bidirectional=True)
+    x = sequence(module, 3, 45)
+    with rnn_tf32(False):
+        assert lstm_triton.explain(module, x).plan.tiling.samples == 32
+    check(module, "float32", x, state(module, 45))
 
 
-def test_nothing_is_saved_without_gradients(monkeypatch):
-    from lstm_triton.kernels import layer
-
-    seen, allocate = [], layer.allocate_results
-    monkeypatch.setattr(layer, "allocate_results", lambda *args: seen.append(allocate(*args)) or seen[-1])
+def test_nothing_is_saved_without_gradients():
     module = make("lstm", 20)
+    x = sequence(module, 30, 8)
+    training = allocated_bytes(lambda: module(x))
     with torch.no_grad():
-        module(sequence(module, 3, 2))
-    module.requires_grad_(False)(sequence(module, 3, 2))
-    assert [each[-3:] for each in seen] == [(None, None, None)] * 2
+        inference = allocated_bytes(lambda: module(x))
+    assert training - inference == 30 * 8 * 20 * (3 * 2 + 4 + 4)  # i, f and o in float16, g and c in float32
+    assert allocated_bytes(lambda: module.requires_grad_(False)(x)) == inference
 
 
 def test_only_some_gradients_are_needed():

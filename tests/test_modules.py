@@ -1,13 +1,14 @@
 """The modules as drop-ins: construction, state, hooks into their weights, and autograd's features."""
 
 import copy
+import inspect
 import io
 import pickle
 import warnings
 
 import pytest
 import torch
-from support import LAYERS, STOCK, assert_identical, assert_within, make, sequence, state
+from support import LAYERS, STOCK, assert_identical, assert_within, make, sequence, state, tolerance
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -15,8 +16,6 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import lstm_triton
 from lstm_triton import functional
 from lstm_triton.measure.accuracy import TOLERANCES, evaluate, evaluate_in_float64
-
-CLOSE = TOLERANCES["tf32"]
 
 
 @pytest.mark.parametrize("kind", STOCK)
@@ -39,7 +38,9 @@ def test_own_options_show():
 
 
 @pytest.mark.parametrize("kind", STOCK)
-def test_the_cpu_fallback_is_torch_nn(kind):
+def test_the_cpu_fallback_gives_the_bits_of_torch_nn(kind, monkeypatch):
+    for stock_class in (nn.LSTM, nn.GRU, nn.RNN):  # so that this cannot compare torch.nn with itself
+        monkeypatch.setattr(stock_class, "forward", None)
     ours, stock = (
         LAYERS[kind](5, 9, 2, dropout=0.5, batch_first=True),
         STOCK[kind](5, 9, 2, dropout=0.5, batch_first=True),
@@ -49,6 +50,7 @@ def test_the_cpu_fallback_is_torch_nn(kind):
     for module in (ours, stock):
         torch.manual_seed(1)
         results.append(evaluate(module, x))
+        monkeypatch.undo()
     assert_identical(*results)
     assert results[0]["result[0]"].stride() == results[1]["result[0]"].stride()
 
@@ -85,13 +87,58 @@ def test_dropout(device):
     assert torch.equal(run(1), run(2))
 
 
+@pytest.mark.parametrize("rate", [0.2, 0.75])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_dropout_has_its_rate_and_scale_in_both_passes(rate, compiled, device):
+    """Two layers that each pass on what they get, so that the output is the mask."""
+    module = make("relu", 32, features=32, device=device, num_layers=2, dropout=rate, bias=False)
+    for name, p in module.named_parameters():
+        p.data.copy_(torch.eye(32) * ("ih" in name))
+    run = torch.compile(functional.rnn, backend="aot_eager", fullgraph=True) if compiled else functional.rnn
+    x = torch.ones(12, 16, 32, device=device, requires_grad=True)
+    y = run(x, module.all_weights, nonlinearity="relu", dropout=rate, training=True)[0] if compiled else module(x)[0]
+    assert (y == 0).float().mean().item() == pytest.approx(rate, abs=0.03)  # five standard deviations
+    torch.testing.assert_close(y[y != 0], torch.full_like(y[y != 0], 1 / (1 - rate)), rtol=1e-3, atol=0)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_the_gradients_of_dropout_match_those_of_its_masks_in_pytorch(kind, kernels):
+    module = make(kind, 20, num_layers=3, dropout=0.4, bidirectional=True, batch_first=True)
+    x = sequence(module, 4, 3).requires_grad_()
+    loss, leaves = module(x)[0].square().sum(), [x, *module.parameters()]
+    got, want = (
+        dict(enumerate(torch.autograd.grad(loss, leaves, retain_graph=True, create_graph=again)))
+        for again in (False, True)
+    )
+    assert_within(got, want, TOLERANCES["tf32"])
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_deepcopy_after_a_parametrization_and_a_move(converted, device):
+    module = parametrizations.weight_norm((nn.LSTM if converted else lstm_triton.LSTM)(5, 20), "weight_hh_l0").to(
+        device
+    )
+    x = sequence(lstm_triton.convert(module), 3, 2)
+    want = evaluate(module, x)
+    assert_identical(evaluate(copy.deepcopy(module), x), want)
+    assert evaluate(lstm_triton.revert(module), x)["gradient of parametrizations.weight_hh_l0.original0"].any()
+
+
+def test_help_shows_the_arguments():
+    for name in ("LSTM", "GRU", "RNN", "LSTMCell"):
+        assert {"input_size", "hidden_size", "bias", "dtype"} < inspect.signature(
+            getattr(lstm_triton, name)
+        ).parameters.keys()
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast(dtype, device):
     module = make("lstm", 20, device=device, bidirectional=True)
     x, hx = sequence(module, 4, 3), state(module, 3)
     with torch.autocast(device, dtype):
         got = evaluate(module, x, hx)
-    assert {each.dtype for name, each in got.items() if name.startswith("result")} == {dtype}
+    assert [each.dtype for name, each in got.items() if name.startswith("result")] == [dtype, *[torch.float32] * 2]
     assert got["gradient of weight_hh_l0"].dtype == torch.float32
     assert_within(got, evaluate_in_float64(module, x, hx), TOLERANCES[str(dtype).removeprefix("torch.")])
 
@@ -140,7 +187,7 @@ WEIGHT_TRICKS = {
 def test_computed_weights_stay_fresh(trick, converted, device):
     def build(factory):
         torch.manual_seed(1)
-        module = factory(5, 20, device=device)
+        module = factory(5, 20).to(device)
         WEIGHT_TRICKS[trick](module)
         return module
 
@@ -152,7 +199,7 @@ def test_computed_weights_stay_fresh(trick, converted, device):
             warnings.simplefilter("error")
             ours.flatten_parameters()
             got = evaluate(ours, x)
-        assert_within(got, evaluate(stock, x), CLOSE)
+        assert_within(got, evaluate(stock, x), tolerance(ours, x))
         for p in (*ours.parameters(), *stock.parameters()):
             p.data[...] = p.data * 1.5
 
@@ -247,7 +294,7 @@ def test_inference_mode(device):
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_returned_states_belong_to_the_caller(kind, batch, device):
     module = make(kind, 20, device=device)
-    x = torch.randn(3, *batch, 5, device=device)
+    x = torch.randn(3, *batch, 5).to(device)
     want = torch.autograd.grad(module(x)[0].sum(), module.weight_hh_l0)
     y, final = module(x)
     before = y.detach().clone()

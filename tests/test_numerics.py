@@ -22,7 +22,7 @@ def one_unit(w_h, w_x):
 
 
 def first_step(lstm, h, c, steps):
-    """One step runs stepwise, and more run resident."""
+    """One step is a launch of its own, and more run resident."""
     ones = torch.ones(1, 1, 1, device=DEVICE)
     trace = lstm(ones.expand(steps, 1, 1), (h * ones, c * ones), trace=True)[2]
     return {name: values.flatten()[0].item() for name, values in trace.items()}

@@ -47,9 +47,10 @@ def test_lengths_where_backward_reads_the_output(bidirectional):
     check(module, "tf32", sequence(module, 6, 9), None if bidirectional else state(module, 9), lengths=LENGTHS)
 
 
+@pytest.mark.parametrize("kind", ["lstm", "projected"])
 @pytest.mark.parametrize("precision", ["tf32", "float32"])
-def test_nan_in_the_gradient_of_padding_goes_nowhere(precision):
-    module = make("lstm", 20, bidirectional=True)
+def test_nan_in_the_gradient_of_padding_goes_nowhere(precision, kind):
+    module = make(kind, 20, bidirectional=True)
     with rnn_tf32(precision == "tf32"):
         y = module(sequence(module, 6, 9), lengths=LENGTHS)[0]
     y.backward(torch.where(y == 0, torch.nan, 1.0))
@@ -63,7 +64,9 @@ def test_rounds_of_different_lengths_keep_the_exchange_in_step(few_sms):
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int8])
-def test_lengths_out_of_range_are_clamped(dtype):
+def test_lengths_out_of_range_on_the_gpu_are_clamped(dtype, monkeypatch):
+    if not ON_GPU:  # the simulator's are on the CPU, where they are refused
+        monkeypatch.setattr("lstm_triton.runtime.sequences._check_range", lambda *arguments: None)
     module = make("lstm", 20, bidirectional=True)
     x, limits = sequence(module, 4, 4), torch.iinfo(dtype)
     got = evaluate(module, x, lengths=torch.tensor([limits.min, -1, 5, limits.max], dtype=dtype, device=DEVICE))

@@ -4,12 +4,12 @@ import copy
 
 import pytest
 import torch
-from support import assert_within, make, sequence
+from support import assert_within, make, sequence, tolerance
 from torch import func
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 import lstm_triton
-from lstm_triton.measure.accuracy import TOLERANCES
 
 
 def gradient_penalty(module, x):
@@ -60,6 +60,21 @@ def vmap_over_backward(module, x):
     )
 
 
+def sign_of_the_output(module, x):
+    """Its gradient is a tensor of zeros that has no memory."""
+    y, state = module(x := x.clone().requires_grad_())
+    return torch.autograd.grad(
+        y.sgn().sum() + tree_leaves(state)[0].sgn().sum() + tree_leaves(state)[-1].sum(), [x, *module.parameters()]
+    )
+
+
+def hessian_vector_product_of_l1_loss(module, x):
+    def loss(x):
+        return torch.nn.functional.l1_loss(module(x)[0], x.new_full((), 9.0).expand(4, 3, module.proj_size or 20))
+
+    return torch.autograd.functional.vhp(loss, x, x.cos())
+
+
 @pytest.mark.parametrize("kind", ["lstm", "gru", "projected"])
 @pytest.mark.parametrize(
     "use",
@@ -72,6 +87,8 @@ def vmap_over_backward(module, x):
         dual_numbers,
         vectorised_jacobian,
         vmap_over_backward,
+        sign_of_the_output,
+        hessian_vector_product_of_l1_loss,
     ],
 )
 def test_against_float64(use, kind, device):
@@ -80,7 +97,7 @@ def test_against_float64(use, kind, device):
     got = dict(enumerate(use(module, x)))
     with lstm_triton.use_backend("reference"):
         want = dict(enumerate(use(copy.deepcopy(module).double(), x.double())))
-    assert_within(got, want, TOLERANCES["tf32"])
+    assert_within(got, want, tolerance(module, x))
 
 
 def test_the_reference_has_right_second_derivatives():

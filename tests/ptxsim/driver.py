@@ -6,7 +6,6 @@ import struct
 from collections.abc import Callable, Iterator
 from functools import cache, wraps
 from importlib import import_module
-from importlib.util import find_spec
 from math import prod
 from typing import Any
 
@@ -127,9 +126,8 @@ def _while_simulating(real: Callable[[], Any], answer: Any) -> Callable[[], Any]
 @cache
 def _replace_cublas() -> None:
     torch.cuda.current_blas_handle = _while_simulating(torch.cuda.current_blas_handle, HANDLE)
-    if find_spec("lstm_triton.kernels.products") and find_spec("lstm_triton.kernels.products.cublas"):
-        module = import_module("lstm_triton.kernels.products.cublas")
-        module.load_library = _while_simulating(module.load_library, SimulatedDriver.cublas)
+    module = import_module("lstm_triton.kernels.products.cublas")
+    module.load_library = _while_simulating(module.load_library, SimulatedDriver.cublas)
 
 
 def activate(driver: SimulatedDriver) -> None:

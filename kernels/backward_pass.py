@@ -1,0 +1,122 @@
+"""A stack's backward pass: for each layer from the top, the time loop and then the products.
+
+Saved-tensor hooks may have moved whatever forward kept, so every address is read again.
+"""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..call import FULL, Call, Downstream, Needs, Upstream
+from .addresses import address, addresses, all_dense, dense, dense_sequences, further, strided_gradient, strided_input
+from .buffers import between_layers, empty_like_rows, output_is_operand
+from .forward_pass import NO_SEQUENCES
+from .products import large
+from .stack import Layer, Stack
+
+_bytes_of = attrgetter("nbytes")
+_dropout_backward = torch.ops.aten.native_dropout_backward.default
+
+
+def backward(stack: Stack, call: Call, y: Any, kept: Sequence[Any], upstream: Upstream, needs: Needs) -> Downstream:
+    """`y` is the call's output, if `reads_output` says so."""
+    s, x, steps, batch, alignment = call.signature, call.x, call.steps, call.batch, stack.alignment
+    if list(map(_bytes_of, call.weights)) != stack.weight_bytes or call.weights[0].get_device() != x.get_device():
+        raise RuntimeError("the weights' type, size or device changed between the forward and the backward pass")
+    if not batch:
+        return _empty_gradients(call, needs)
+    schedule, stream, rows = stack.schedule(batch), stack.current_stream(stack.device_index), x.numel() // s.features
+    weights, weights_at = all_dense(call.weights, alignment.weights, s.vetted)
+    sequences, sequences_at = (FULL, NO_SEQUENCES) if call.sequences is FULL else dense_sequences(call.sequences)
+    initial, initial_at = all_dense(call.states, alignment.states, s.vetted) if call.states else ((), stack.no_states)
+    saved, between = dense(kept[0]), between_layers(kept) if s.layers > 1 else ()
+    if y is not None:
+        y = dense(y.transpose(0, 1) if s.batch_first else y)
+
+    dy, dy_at = (None, (0, 0, 0)) if upstream.y is None else strided_gradient(upstream.y, steps, batch, s.batch_first)
+    d_final = [each if each is None else dense(each, alignment.states) for each in upstream.states]
+    d_traced = None if upstream.other_states is None else dense(upstream.other_states)
+    d_initial = list(map(torch.empty_like, initial)) if needs.states else ()
+    d_weights = list(map(torch.empty_like, weights)) if needs.weights else ()
+    d_final_at, d_initial_at = addresses(d_final), tuple(map(address, d_initial)) or stack.no_states
+    d_weights_at = tuple(map(address, d_weights)) or stack.no_weights
+
+    # The layers take turns on these.
+    (words, cleared), vector_words = schedule.backward_scratch, schedule.vector_words if needs.weights else 0
+    d_pre = x.new_empty(rows, stack.slots_row, dtype=s.dtype)
+    d_projection = x.new_empty(rows, stack.output_row, dtype=s.dtype) if s.projected else None
+    scratch = x.new_empty(words + vector_words, dtype=torch.float32)
+    scratch_at = scratch.data_ptr()
+    buffers_at = (*addresses((d_traced, d_pre, d_projection)), vector_words and scratch_at + 4 * words)
+    if cleared:
+        stack.layers[-1].products.clear(stream, scratch_at, cleared)
+
+    for layer in reversed(stack.layers):
+        index, products, own_weights = layer.index, layer.products, layer.pick(weights_at)
+        saved_at, gradients_at = layer.saved_addresses(saved.data_ptr(), rows), dy_at + buffers_at
+        states_at = (d_final_at, d_initial_at)
+        if index:
+            states_at = tuple([further(each, stack.state_strides, index * batch) for each in states_at])  # type: ignore[assignment]
+        arguments: Any = (steps, batch, own_weights, sequences_at, *states_at, saved_at, gradients_at, scratch_at)
+        schedule.loops.backward_kernel.launch(schedule.grid, stream, arguments)
+
+        if index:
+            below = between[index - 1]
+            given = dense(below.y if below.mask is None else below.x)
+            source: Any = (given.data_ptr(), batch * stack.output_row, stack.output_row)
+            dx: Any = torch.empty_like(given)
+        else:
+            given, source = strided_input(x, batch, s.batch_first, stack.input_vector, s.vetted)
+            dx = empty_like_rows(x, s.features, x.dtype, s.batch_first) if needs.x else None
+        small_rows, to_clear = rows if rows <= products.most_rows else 0, cleared if index else 0
+        if not small_rows and dx is not None:
+            large.input_gradient(layer.signature, d_pre, layer.own(weights), layer.time_major(dx))
+        if not small_rows and d_weights:
+            read = (layer.time_major(given), sequences.lengths, initial, y, saved, d_pre, d_projection)
+            _large_weight_gradients(layer, batch, *read, d_weights)
+        if small_rows or vector_words or to_clear:
+            sizes = (small_rows, batch, schedule.vector_rows, layer.features)
+            first_state_at = initial_at[0] and initial_at[0] + index * batch * stack.state_strides[0]
+            arguments = (source, own_weights, sequences_at, first_state_at, 0 if y is None else y.data_ptr(), saved_at)
+            targets = (layer.pick(d_weights_at), 0 if dx is None else dx.data_ptr(), scratch_at, to_clear)
+            grid = products.gradients_grid(small_rows, to_clear)
+            products.gradients_kernel.launch(grid, stream, (*sizes, *arguments, gradients_at, *targets))
+
+        if index:
+            y = None if not stack.reads_output else given if below.mask is None else dense(below.y)
+            dy = dx if below.mask is None else _dropout_backward(dx, below.mask, call.dropout_scale).contiguous()
+            dy_at = (dy.data_ptr(), batch, 1)
+    return Downstream(dx, d_initial or (None,) * len(call.states), d_weights)
+
+
+def _empty_gradients(call: Call, needs: Needs) -> Downstream:
+    d_states = [torch.empty_like(each) if needs.states else None for each in call.states]
+    d_weights = [each.new_zeros(each.shape) for each in call.weights if needs.weights]
+    return Downstream(torch.empty_like(call.x) if needs.x else None, d_states, d_weights)
+
+
+def _large_weight_gradients(
+    layer: Layer,
+    batch: int,
+    x: Tensor,
+    lengths: Tensor | None,
+    initial: Sequence[Tensor],
+    y: Tensor | None,
+    saved: Tensor,
+    d_pre: Tensor,
+    d_projection: Any,
+    d_weights: Sequence[Tensor],
+) -> None:
+    """`initial` and `d_weights` are the whole stack's."""
+    s, targets, rows = layer.signature, layer.own(d_weights), len(d_pre)
+    large.input_weight_gradients(s, d_pre, x, lengths, targets)
+    if output_is_operand(s):
+        own = initial[0].view(-1, s.directions, batch, s.width)[layer.index] if initial else None
+        large.recurrent_gradients_from_output(s, d_pre, y, own, batch, targets)
+    else:
+        large.recurrent_gradients_from_operands(s, d_pre, layer.saved_tensor(saved, "operand", rows), targets)
+    if s.projected:
+        large.projection_gradients(s, d_projection, layer.saved_tensor(saved, "unprojected", rows), targets)

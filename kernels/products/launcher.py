@@ -1,0 +1,61 @@
+"""Compiling the kernels of `small.py` for one layer of a stack, and their grids."""
+
+from functools import cached_property
+from typing import Any
+
+from ...call import Signature
+from ..plan import cdiv, most_rows_of_small_call
+from ..step.arguments import Types
+from ..triton_internals import INT32, Kernel, Pointer
+from . import small
+
+ROWS, COLUMNS, CLEARED_AT_ONCE = small.ROWS.value, small.COLUMNS.value, small.CLEARED_AT_ONCE.value
+WARPS = 4
+CLEARING_BLOCKS = 512  # enough to reach the memory's bandwidth
+
+
+def _nulls(types: Any) -> Any:
+    return tuple(map(_nulls, types)) if isinstance(types, tuple) else 0
+
+
+def _clearing_blocks(words: int) -> int:
+    return min(cdiv(words, CLEARED_AT_ONCE), CLEARING_BLOCKS)
+
+
+class Products:
+    def __init__(self, types: Types, signature: Signature) -> None:
+        """`types` are the whole stack's, so that its layers share their kernels. `signature` is this layer's."""
+        s, t, self.types = signature, types, types
+        self.most_rows, self.directions, self.jobs = most_rows_of_small_call(s), s.directions, small.JOBS * s.directions
+        self.gate_tiles, self.feature_tiles = cdiv(s.cell.gates * s.hidden, COLUMNS), cdiv(s.features, COLUMNS)
+        self.weight_tiles = s.cell.gates * cdiv(s.hidden, ROWS) * max(self.feature_tiles, cdiv(s.width, COLUMNS))
+        self._input = t.input(s.input_dtype)
+        read = (self._input, t.weights, t.sequences, t.states[0], t.outputs.y, t.saved, t.gradients)
+        self._gradient_types = (INT32, INT32, INT32, INT32, *read, t.weights, Pointer(s.input_dtype))
+        self._no_gradients = _nulls(self._gradient_types)
+
+    @cached_property
+    def project_kernel(self) -> Kernel:
+        t = self.types
+        types = (INT32, INT32, INT32, self._input, t.weights, t.rows, t.scratch, INT32)
+        return Kernel(small.project_input, types, (t.input_vector, t.stages[0]), WARPS)
+
+    @cached_property
+    def gradients_kernel(self) -> Kernel:
+        t = self.types
+        types = (*self._gradient_types, t.scratch, INT32)
+        return Kernel(small.parameter_gradients, types, (t.input_vector, t.stages), WARPS)
+
+    def project_grid(self, rows: int, cleared: int) -> tuple[int, int]:
+        return (rows + ROWS - 1) // ROWS * self.gate_tiles or _clearing_blocks(cleared), self.directions
+
+    def gradients_grid(self, rows: int, cleared: int) -> tuple[int, int]:
+        if not rows:
+            return max(self.gate_tiles, _clearing_blocks(cleared)), self.jobs
+        return max(self.weight_tiles, (rows + ROWS - 1) // ROWS * self.feature_tiles), self.jobs
+
+    def clear(self, stream: int, scratch: int, words: int) -> None:
+        """For the first time loop of a backward pass, which no other launch comes before."""
+        self.gradients_kernel.launch(
+            (_clearing_blocks(words), self.jobs), stream, (*self._no_gradients, scratch, words)
+        )

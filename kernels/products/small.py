@@ -1,0 +1,247 @@
+"""A small call's products: one launch before the time loop, and one for all the gradients after it.
+
+Each job deals its tiles out to however many blocks there are. Both launches also clear the next time loop's scratch.
+A tile has 32 rows, which keeps `tl.dot` on `mma.sync`.
+"""
+
+import triton
+import triton.language as tl
+
+from ...call import Sequences
+from ...definitions.cell import Weights
+from ..buffers import Input, Saved
+from ..step.arguments import Gradients
+from ..step.dot import add_products, dot, in_vectors, input_rows
+from ..step.tiles import is_given, of_direction
+
+ROWS, COLUMNS, PIECE = tl.constexpr(32), tl.constexpr(64), tl.constexpr(32)
+CLEARED_AT_ONCE = tl.constexpr(2048)
+
+
+@triton.jit
+def _clear(scratch: tl.tensor, words: tl.tensor) -> None:
+    """`words` is a multiple of four."""
+    for start in range(tl.program_id(0) * CLEARED_AT_ONCE, words, tl.num_programs(0) * CLEARED_AT_ONCE):
+        word = start // 4 * 4 + tl.arange(0, CLEARED_AT_ONCE)
+        tl.store(scratch + word, 0.0, word < words // 4 * 4)
+
+
+@triton.jit
+def _tile_count(height: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return (height + ROWS - 1) // ROWS * ((width + COLUMNS - 1) // COLUMNS)
+
+
+@triton.jit
+def _nth_tile(index: tl.tensor, width: tl.tensor) -> tl.tuple:
+    """Its rows, its columns, and a total of zeros."""
+    across = (width + COLUMNS - 1) // COLUMNS
+    row, column = index // across * ROWS + tl.arange(0, ROWS), index % across * COLUMNS + tl.arange(0, COLUMNS)
+    return row.to(tl.int64)[:, None], column[None, :], (tl.zeros((ROWS, COLUMNS), tl.float32),)
+
+
+@triton.jit
+def project_input(
+    rows: tl.int32,
+    batch: tl.int32,
+    features: tl.int32,
+    x: Input,
+    weights: Weights,
+    projected: tl.tensor,
+    scratch: tl.tensor,
+    cleared: tl.int32,
+    VECTOR: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    """x @ W_ih^T. The time loops add the biases. The grid's second axis is the direction."""
+    SIZE: tl.constexpr = FORM.all_gates * FORM.hidden
+    features, x = in_vectors(features, x, VECTOR)
+    direction = tl.program_id(1)
+    if direction == 0:
+        _clear(scratch, cleared)
+    for index in tl.range(tl.program_id(0), _tile_count(rows, SIZE), tl.num_programs(0), num_stages=1):
+        row, column, total = _nth_tile(index, SIZE)
+        left = input_rows(x, row.to(tl.int32), batch)
+        right = of_direction(weights.w_ih, direction) + column.to(tl.int64) * features
+        total = add_products(total, left, row < rows, 1, (right,), column < SIZE, 1, features, PIECE, FORM)
+        at = projected + (row * FORM.directions + direction) * SIZE + column
+        tl.store(at, total[0], (row < rows) & (column < SIZE))
+
+
+@triton.jit
+def _input_gradient(
+    rows: tl.tensor, features: tl.tensor, d_pre: tl.tensor, weights: Weights, dx: tl.tensor, FORM: tl.constexpr
+) -> None:
+    """d_pre @ W_ih, summed over the directions."""
+    for index in tl.range(tl.program_id(0), _tile_count(rows, features), tl.num_programs(0), num_stages=1):
+        row, column, total = _nth_tile(index, features)
+        for direction in range(FORM.directions):
+            left = d_pre + (row * FORM.directions + direction) * (FORM.all_slots * FORM.hidden)
+            right = (of_direction(weights.w_ih, direction) + column,)
+            depth: tl.constexpr = FORM.all_gates * FORM.hidden
+            total = add_products(total, left, row < rows, 1, right, column < features, features, depth, PIECE, FORM)
+        tl.store(dx + row * features + column, total[0], (row < rows) & (column < features))
+
+
+@triton.jit
+def _input_weight_gradient(
+    rows: tl.tensor,
+    batch: tl.tensor,
+    features: tl.tensor,
+    x: Input,
+    sequences: Sequences,
+    d_pre: tl.tensor,
+    d_w_ih: tl.tensor,
+    FORM: tl.constexpr,
+) -> None:
+    """d_pre^T @ x. Padding in x may hold NaN, so it is not read."""
+    HEIGHT: tl.constexpr = FORM.all_gates * FORM.hidden
+    STRIDE: tl.constexpr = FORM.directions * FORM.all_slots * FORM.hidden
+    for index in tl.range(tl.program_id(0), _tile_count(HEIGHT, features), tl.num_programs(0), num_stages=1):
+        unit, column, zeros = _nth_tile(index, features)
+        total = zeros[0]
+        for start in range(0, rows, PIECE):
+            row = start + tl.arange(0, PIECE)
+            counts = row < rows
+            left = tl.load(d_pre + unit + row.to(tl.int64)[None, :] * STRIDE, (unit < HEIGHT) & counts[None, :], 0.0)
+            if sequences.lengths is not None and sequences.offsets is None:
+                counts &= row // batch < tl.load(sequences.lengths + row % batch)
+            right = tl.load(input_rows(x, row, batch)[:, None] + column, counts[:, None] & (column < features), 0.0)
+            total = dot(left, right, total, FORM)
+        tl.store(d_w_ih + unit * features + column, total, (unit < HEIGHT) & (column < features))
+
+
+@triton.jit
+def _recurrent_weight_gradient(
+    rows: tl.tensor,
+    batch: tl.tensor,
+    direction: tl.tensor,
+    initial: tl.tensor,
+    y: tl.tensor,
+    saved: Saved,
+    d_pre: tl.tensor,
+    d_w_hh: tl.tensor,
+    STAGES: tl.constexpr,
+) -> None:
+    """d_pre^T @ each step's operand. A tile stays within one gate, since the gates' operands may differ."""
+    FORM: tl.constexpr = STAGES[0]
+    STRIDE: tl.constexpr = FORM.directions * FORM.all_slots * FORM.hidden
+    OUTPUT: tl.constexpr = FORM.directions * FORM.width
+    tiles = _tile_count(FORM.hidden, FORM.width)
+    for index in tl.range(tl.program_id(0), FORM.all_gates * tiles, tl.num_programs(0), num_stages=1):
+        unit, column, total = _nth_tile(index % tiles, FORM.width)
+        gate, is_unit, is_column = index // tiles, unit < FORM.hidden, column < FORM.width
+        left = d_pre + tl.where(gate == FORM.all_gates - 1, FORM.all_slots - 1, gate) * FORM.hidden + unit
+        if saved.operand is not None:
+            operand = direction * FORM.stages
+            for k in tl.static_range(1, FORM.stages):
+                operand += (gate >= STAGES[k].first_gate).to(tl.int32)
+            right = (saved.operand + operand * FORM.width + column,)
+            total = add_products(
+                total, left, is_unit, STRIDE, right, is_column, FORM.stages * OUTPUT, rows, PIECE, FORM
+            )
+        else:  # the output of the step before, and for the first step the initial state
+            step_rows, others = batch.to(tl.int64), rows - batch
+            if y is not None:
+                later = left + (1 - direction) * step_rows * STRIDE
+                right = (y + direction * (step_rows * OUTPUT + FORM.width) + column,)
+                total = add_products(total, later, is_unit, STRIDE, right, is_column, OUTPUT, others, PIECE, FORM)
+            first, count = left + direction * others.to(tl.int64) * STRIDE, tl.where(is_given(initial), batch, 0)
+            right = (initial + direction * step_rows * FORM.width + column,)
+            total = add_products(total, first, is_unit, STRIDE, right, is_column, FORM.width, count, PIECE, FORM)
+        tl.store(d_w_hh + (gate * FORM.hidden + unit) * FORM.width + column, total[0], is_unit & is_column)
+
+
+@triton.jit
+def _projection_weight_gradient(
+    rows: tl.tensor, direction: tl.tensor, saved: Saved, gradients: Gradients, d_w_hr: tl.tensor, FORM: tl.constexpr
+) -> None:
+    for index in tl.range(tl.program_id(0), _tile_count(FORM.width, FORM.hidden), tl.num_programs(0), num_stages=1):
+        unit, column, total = _nth_tile(index, FORM.hidden)
+        left, is_unit = gradients.projection + direction * FORM.width + unit, unit < FORM.width
+        right, is_column = (saved.unprojected + direction * FORM.hidden + column,), column < FORM.hidden
+        strides: tl.constexpr = (FORM.directions * FORM.width, FORM.directions * FORM.hidden)
+        total = add_products(total, left, is_unit, strides[0], right, is_column, strides[1], rows, PIECE, FORM)
+        tl.store(d_w_hr + unit * FORM.hidden + column, total[0], is_unit & is_column)
+
+
+@triton.jit
+def _vector_gradient(
+    partial_rows: tl.tensor, partials: tl.tensor, target: tl.tensor, SIZE: tl.constexpr, FORM: tl.constexpr
+) -> None:
+    """Adds up the time loop's partial sums."""
+    STRIDE: tl.constexpr = FORM.directions * (2 * FORM.all_gates + FORM.peepholes) * FORM.hidden
+    for first in tl.range(tl.program_id(0) * COLUMNS, SIZE, tl.num_programs(0) * COLUMNS, num_stages=1):
+        column, total = first + tl.arange(0, COLUMNS), tl.zeros((8, COLUMNS), tl.float32)
+        for start in range(0, partial_rows, 8):
+            row = (start + tl.arange(0, 8)).to(tl.int64)[:, None]
+            total += tl.load(
+                partials + row * STRIDE + column[None, :], (row < partial_rows) & (column[None, :] < SIZE), 0.0
+            )
+        tl.store(target + column, tl.sum(total, 0), column < SIZE)
+
+
+@triton.jit
+def _vector_gradients(
+    partial_rows: tl.tensor, direction: tl.tensor, partials: tl.tensor, d_weights: Weights, FORM: tl.constexpr
+) -> None:
+    BIAS: tl.constexpr = FORM.all_gates * FORM.hidden
+    partials += direction * (2 * BIAS + FORM.peepholes * FORM.hidden)
+    if d_weights.b_ih is not None:
+        _vector_gradient(partial_rows, partials, of_direction(d_weights.b_ih, direction), BIAS, FORM)
+        _vector_gradient(partial_rows, partials + BIAS, of_direction(d_weights.b_hh, direction), BIAS, FORM)
+    if d_weights.peephole is not None:
+        target = of_direction(d_weights.peephole, direction)
+        _vector_gradient(partial_rows, partials + 2 * BIAS, target, FORM.peepholes * FORM.hidden, FORM)
+
+
+JOBS = 4  # of `parameter_gradients`: W_ih; W_hh; x and the scratch; W_hr and the vectors
+
+
+@triton.jit
+def parameter_gradients(
+    rows: tl.int32,
+    batch: tl.int32,
+    partial_rows: tl.int32,
+    features: tl.int32,
+    x: Input,
+    weights: Weights,
+    sequences: Sequences,
+    initial: tl.tensor,
+    y: tl.tensor,
+    saved: Saved,
+    gradients: Gradients,
+    d_weights: Weights,
+    dx: tl.tensor,
+    scratch: tl.tensor,
+    cleared: tl.int32,
+    VECTOR: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """The gradients of the weights and of x, unless they are null. With no rows, it leaves the matrices alone.
+
+    The grid's second axis is the job and the direction, with the longest jobs first.
+    """
+    FORM: tl.constexpr = STAGES[0]
+    features, x = in_vectors(features, x, VECTOR)
+    job, direction = tl.program_id(1) // FORM.directions, tl.program_id(1) % FORM.directions
+    d_pre = gradients.pre + direction * (FORM.all_slots * FORM.hidden)
+    has_matrices = (rows > 0) & is_given(d_weights.w_ih[0])
+    if (job == 0) & has_matrices:
+        _input_weight_gradient(
+            rows, batch, features, x, sequences, d_pre, of_direction(d_weights.w_ih, direction), FORM
+        )
+    if (job == 1) & has_matrices:
+        d_w_hh = of_direction(d_weights.w_hh, direction)
+        _recurrent_weight_gradient(rows, batch, direction, initial, y, saved, d_pre, d_w_hh, STAGES)
+    if (job == 2) & (direction == 0):
+        if is_given(dx):
+            _input_gradient(rows, features, gradients.pre, weights, dx, FORM)
+        _clear(scratch, cleared)
+    if job == 3:
+        if FORM.projected:
+            if has_matrices:
+                d_w_hr = of_direction(d_weights.w_hr, direction)
+                _projection_weight_gradient(rows, direction, saved, gradients, d_w_hr, FORM)
+        if gradients.vectors is not None:
+            if is_given(gradients.vectors):
+                _vector_gradients(partial_rows, direction, gradients.vectors, d_weights, FORM)

@@ -1,0 +1,1 @@
+"""Time loops that keep W_hh in registers, in Gluon."""

@@ -1,0 +1,115 @@
+"""Everything in a backward step but the recurrent matmul, for both kernel families."""
+
+import triton
+import triton.language as tl
+
+from ...call import Sequences
+from ..buffers import Saved
+from .arguments import Gradients
+from .tiles import (
+    Place,
+    Tile,
+    add_each,
+    columns,
+    gate_pointers,
+    is_given,
+    keep_where,
+    load_each,
+    pointers,
+    recurrent_slots,
+    saved_pointers,
+    select_each,
+    store_each,
+    zeros,
+)
+
+
+@triton.jit
+def output_gradient_pointers(
+    tile: Tile, place: Place, sequences: Sequences, gradients: Gradients, FORM: tl.constexpr
+) -> tl.tensor:
+    """The gradient of y is the one buffer whose rows need not be time-major."""
+    if sequences.offsets is not None:
+        at = pointers(gradients.y, place.row, tile, 1, FORM)
+    else:
+        size: tl.constexpr = FORM.directions * FORM.hidden
+        within_step = (tile.first + tile.sample) * gradients.y_sample_rows * size + tile.direction * FORM.hidden
+        at = gradients.y + (within_step + tile.unit) + place.time * (gradients.y_step_rows.to(tl.int64) * size)
+    return at
+
+
+@triton.jit
+def fetch(
+    tile: Tile,
+    place: Place,
+    sequences: Sequences,
+    saved: Saved,
+    gradients: Gradients,
+    LOAD: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """What `step_backward` reads, through LOAD: `load_each`, or a prefetch with its signature."""
+    kept = LOAD(saved_pointers(saved, place.row, tile, FORM), place.active)
+    operand, dy, d_others = zeros(tile, 1), (), ()
+    if FORM.gradient_reads_output:
+        at = pointers(saved.operand, place.row, tile, FORM.stages, FORM)
+        operand = LOAD(columns(at, FORM.stage, 1, FORM), place.active)
+    if gradients.y is not None and FORM.stage == FORM.stages - 1 and not FORM.projected:
+        at = output_gradient_pointers(tile, place, sequences, gradients, FORM)
+        dy = LOAD((at,), place.active & is_given(gradients.y))
+    if gradients.other_states is not None and FORM.stage == FORM.stages - 1:
+        at = pointers(gradients.other_states, place.row, tile, FORM.other_states, FORM)
+        d_others = LOAD(columns(at, 0, FORM.other_states, FORM), place.active & is_given(gradients.other_states))
+    return kept[: FORM.slots], operand + kept[FORM.slots :], dy, d_others
+
+
+@triton.jit
+def add_to(state: tl.tuple, INDEX: tl.constexpr, value: tl.tensor) -> tl.tuple:
+    return state[:INDEX] + (state[INDEX] + value.to(tl.float32),) + state[INDEX + 1 :]
+
+
+@triton.jit
+def step_backward(
+    fetched: tl.tuple,
+    vectors: tl.tuple,
+    d_after: tl.tuple,
+    tile: Tile,
+    place: Place,
+    sequences: Sequences,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """Returns the gradients of the pre-activations and peepholes, and the cell's part of the earlier state's."""
+    pre, before, dy, d_others = fetched
+    bias, peep = vectors
+    if len(dy) > 0:
+        d_after = add_to(d_after, 0, dy[0])
+    for k in tl.static_range(len(d_others)):
+        d_after = add_to(d_after, 1 + k, d_others[k])
+    pre, before = [p.to(tl.float32) for p in pre], [b.to(tl.float32) for b in before]
+    d_pre, d_peep, d_before = FORM.gradient(FORM, add_each(pre, bias) if len(bias) > 0 else pre, peep, before, d_after)
+    d_before = select_each(tile.inside, d_before, d_before)  # gives a constant the tile's shape
+    if sequences.lengths is not None:
+        d_pre, d_peep = keep_where(place.active, d_pre), keep_where(place.active, d_peep)
+        d_before = select_each(place.active, d_before, d_after)
+    if sequences.reset is not None and FORM.stage == 0:
+        d_before = keep_where(~place.reset, d_before)
+    return d_pre, d_peep, d_before
+
+
+@triton.jit
+def store_pre_gradients(d_pre: tl.tuple, tile: Tile, place: Place, gradients: Gradients, FORM: tl.constexpr) -> None:
+    store_each(gate_pointers(gradients.pre, place.row, tile, FORM.all_slots, FORM.slots, FORM), place.exists, d_pre)
+
+
+@triton.jit
+def store_vector_gradients(
+    d_pre: tl.tuple, d_peep: tl.tuple, tile: Tile, gradients: Gradients, add: tl.tensor, FORM: tl.constexpr
+) -> None:
+    at = pointers(gradients.vectors, tile.first, tile, 2 * FORM.all_gates + FORM.peepholes, FORM)
+    parts, wanted = (
+        (d_pre[: FORM.gates], recurrent_slots(d_pre, FORM), d_peep),
+        tile.inside & is_given(gradients.vectors),
+    )
+    for k in tl.static_range(3):
+        ats = columns(at, k * FORM.all_gates + FORM.first_gate, len(parts[k]), FORM)
+        store_each(ats, wanted, add_each(parts[k], load_each(ats, wanted & add)))

@@ -1,0 +1,77 @@
+"""The one decision about where a call runs."""
+
+from typing import NamedTuple
+
+import torch
+
+from ..backend import Backend, aten, fused, onnx, reference
+from ..call import Signature
+from ..kernels import device as kernel_device
+from ..torch_internals import constant_when_compiled, transforms_active
+
+GPU = "cuda"  # where `auto` looks for kernels
+PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter, type(None)}  # any other may want to see operators
+
+
+class Route(NamedTuple):
+    backend: Backend
+    reason: str = ""  # why the backend is not the kernels
+    opaque: bool = False  # the call goes through our operator, for a compiler, a mode or a tensor subclass to see
+
+
+@constant_when_compiled  # which also keeps Dynamo from answering `is_exporting`: torch 2.11 says yes under compile
+def current_tracer(compiling: bool) -> str:
+    """What records or transforms the call: "func", "onnx", "export", "jit", "compile", or nothing."""
+    if transforms_active():
+        return "func"
+    if torch.compiler.is_exporting():
+        return "onnx" if torch.onnx.is_in_onnx_export() else "export"
+    return "jit" if torch.jit.is_tracing() else "compile" if compiling else ""
+
+
+def _plain_pytorch(signature: Signature, reason: str) -> Route:
+    lack = aten.obstacle(signature)
+    return Route(aten, reason) if lack is None else Route(reference, f"{reason}, and {lack}")
+
+
+def available_route(signature: Signature) -> Route:
+    """The kernels if they can run the call, however fast."""
+    s = signature
+    if s.backend == "reference":
+        return Route(reference, "use_backend asked for it")
+    elsewhere = s.backend == "auto" and s.device.type != GPU
+    obstacle = f"the tensors are on {s.device.type}" if elsewhere else fused.obstacle(s)
+    if obstacle is None:
+        return Route(fused)
+    if s.backend == "triton":
+        raise RuntimeError(f"lstm_triton cannot use its kernels: {obstacle}")
+    return _plain_pytorch(s, obstacle)
+
+
+def _eager_route(signature: Signature, observed: bool) -> Route:
+    route = available_route(signature)
+    if route.backend is not fused:
+        return route
+    if signature.backend == "auto" and not signature.very_long and aten.obstacle(signature) is None:
+        plan = kernel_device.plan_for(signature, 1)  # the family does not depend on the batch
+        if plan.family == "streamed":
+            return Route(aten, f"{plan.reason}, and cuDNN is likely to beat the streamed kernels")
+    return Route(fused, opaque=observed)
+
+
+def choose_route(signature: Signature, tracer: str, observed: bool, dynamic_length: bool) -> Route:
+    """`observed` is for a dispatch mode or a tensor subclass."""
+    s = signature
+    if not tracer:
+        return _eager_route(s, observed)
+    if tracer == "func":
+        return Route(reference, "torch.func and forward-mode AD need plain PyTorch")
+    if tracer == "onnx" and not s.is_cell:
+        lack = onnx.obstacle(s)
+        return Route(reference, lack) if lack else Route(onnx, "ONNX has recurrent operators of its own")
+    # PyTorch's operator would fix the length of an exported program.
+    is_stock = aten.obstacle(s) is None and not dynamic_length
+    if tracer == "jit" or (tracer != "compile" and (s.is_cell or is_stock)):
+        return _plain_pytorch(s, "a saved graph should need nothing but PyTorch")
+    route = available_route(s)
+    return route._replace(opaque=route.backend is fused or not s.is_cell)  # a compiler would unroll the time loop

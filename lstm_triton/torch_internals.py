@@ -1,0 +1,112 @@
+"""Every private PyTorch API that the package runs on, so that a new release of PyTorch is checked in one place."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
+from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+below_autograd = torch._C._AutoDispatchBelowAutograd
+dispatch_modes = torch._C._len_torch_dispatch_stack
+is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor  # as `is_grads_batched=True` makes
+assert_in_graph = torch._assert_async
+# The public properties of `torch.backends` take ten times as long, which shows in a single step.
+cudnn_enabled = torch._C._get_cudnn_enabled
+rnn_precision = partial(torch._C._get_fp32_precision_getter, "cuda", "rnn")
+matmul_precision = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
+current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)  # not in CPU builds
+
+
+def transforms_active() -> bool:
+    """Whether `torch.func` or forward-mode AD is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_intercepted() -> bool:
+    """Whether a transform, a tracer or a dispatch mode would see the operators that run now."""
+    return transforms_active() or dispatch_modes() > 0 or torch._C._is_tracing()
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its memory does not hold its values: PyTorch has zeros without any, and negations yet to be made."""
+    return tensor._is_zerotensor() or tensor.is_neg()
+
+
+def make_matcher(tensors: Sequence[Tensor], free_axes: Sequence[Sequence[int]]) -> Callable[..., bool]:
+    """A test, ten times faster than one in Python, of whether as many other tensors are like these. It keeps none.
+
+    It compares their class, dtype, device, `requires_grad`, their sizes but along the `free_axes`, and their dispatch
+    keys, which tell layouts, lazy tensors and wrappers apart. Strides may differ.
+    """
+    pairs = zip(tensors, free_axes, strict=True)
+    sizes = [[None if axis in free else size for axis, size in enumerate(each.shape)] for each, free in pairs]
+    strides = [[None] * each.dim() for each in tensors]
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python part, which only serves `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether `torch.func` stands between this tensor and its values."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """What torch.compiler.assume_constant_result does, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_certain(condition: Any) -> bool:
+    """Whether a condition on sizes holds, without tying a compiled or exported graph to the answer."""
+    if torch.compiler.is_compiling() or isinstance(condition, torch.SymBool):
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        return statically_known_true(condition)
+    return bool(condition)
+
+
+def is_dynamic(size: Any) -> bool:
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return not has_static_value(size)
+
+
+@contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    """An operator's implementation runs with autograd switched off. This switches it on again."""
+    with (
+        _SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
+        _SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
+    ):
+        yield
+
+
+def weight_names(layer: nn.RNNBase) -> list[list[str]]:
+    """For each layer and direction. The module's own lists, which `all_weights` follows."""
+    return layer._all_weights
+
+
+def read_parameters(module: nn.Module, groups: Sequence[Sequence[str]]) -> list[Any]:
+    """By name on every call: any copy goes stale under parametrizations, pruning and weight drop."""
+    own = module._parameters  # ten times faster than getattr
+    return [own[name] if name in own else getattr(module, name) for names in groups for name in names]
+
+
+def drop_computed_weights(layer: nn.RNNBase) -> None:
+    """`torch.nn` keeps the last value of each parametrized weight, with its graph, which `deepcopy` refuses.
+
+    It computes them anew before it uses them.
+    """
+    layer._flat_weights = [each if each is None or each.is_leaf else each.detach() for each in layer._flat_weights]
