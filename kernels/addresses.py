@@ -63,7 +63,7 @@ def strided_input(x: Tensor, batch: int, batch_first: bool, vector: int, vetted:
 
 
 def strided_gradient(dy: Tensor, steps: int, batch: int, batch_first: bool) -> tuple[Tensor, Addresses]:
-    """dy, with its address and its strides along the steps and the samples, in rows. Either may come first in memory."""
+    """dy, with its address and its strides in rows along the steps and the samples. Either may lead in memory."""
     if not dy.is_contiguous() and dy.dim() == 3 and (swapped := dy.transpose(0, 1)).is_contiguous():
         dy, batch_first = swapped, not batch_first
     dy = dense(dy)

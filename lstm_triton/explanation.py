@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .backend import aten, fused
+from .backend import fused
 from .call import Call
 from .cell_modules import FusedCell
 from .kernels.device import plan_for
@@ -53,7 +53,7 @@ def explain(
     """The path and plan that `module(input, hx, ...)` would take under the current settings. Runs no kernel."""
     prepared, call = prepare_call(module, input, hx, lengths=lengths, reset=reset, trace=trace)
     s, route = call.signature, prepared.route
-    precision = str(s.state_dtype if route.backend is aten else s.dtype).removeprefix("torch.")
+    precision = str(s.dtype).removeprefix("torch.")
     if route.backend is not fused:
         return Explanation(route.backend.NAME, route.reason, precision)
     if s.dtype == torch.float32:
