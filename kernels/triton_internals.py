@@ -95,5 +95,5 @@ class Kernel:
                 self.compiled[(*grid, 1)](*arguments, *self.constants, stream=stream)
             else:
                 self.run(*(grid + (1, stream) + self._without_hooks + arguments + self.constants))
-        except RuntimeError as error:
+        except Exception as error:  # the driver's refusal, or a newer Triton's launcher that takes other arguments
             raise KernelError(f"{self.compiled.name} could not be launched ({describe(error)})") from error

@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, TypeVar, overload
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
+from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
 from typing_extensions import Self
 
@@ -18,7 +19,7 @@ from .definitions.rnn import rnn_cell_for
 from .functional import Input, Pair, Traced
 from .runtime import entry
 from .runtime.signatures import Options, make_options
-from .torch_internals import drop_computed_weights, read_parameters, weight_names
+from .torch_internals import drop_computed_weights, flatten_replaced_weights, read_parameters, weight_names
 
 State = TypeVar("State")
 Device = torch.device | str | int | None
@@ -28,6 +29,11 @@ def record_call(module: nn.Module, input: Proxy, hx: Any, **extras: Any) -> Prox
     """torch.fx keeps only `torch.nn`'s own modules whole. This keeps ours whole too."""
     given = {name: value for name, value in extras.items() if value is not None and value is not False}
     return input.tracer.create_proxy("call_module", input.tracer.path_of_module(module), (input, hx), given)  # type: ignore[attr-defined]
+
+
+def _given(device: Device, dtype: torch.dtype | None) -> dict[str, Any]:
+    """`torch.nn` also takes them by position, after an unused `proj_size`."""
+    return {name: value for name, value in (("device", device), ("dtype", dtype)) if value is not None}
 
 
 class FusedLayer(nn.RNNBase, Generic[State]):
@@ -48,6 +54,11 @@ class FusedLayer(nn.RNNBase, Generic[State]):
         super()._apply(fn, recurse)
         drop_computed_weights(self)
         return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if not parametrize.is_parametrized(self):  # whose originals are loaded after this
+            flatten_replaced_weights(self)  # by `assign=True`
 
     def _options_and_weights(self) -> tuple[Options, list[Tensor]]:
         names = weight_names(self)
@@ -161,13 +172,13 @@ class GRU(FusedLayer[Tensor], ScriptableWithOneState, nn.GRU):
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
-        *,
+        *more: Any,
         device: Device = None,
         dtype: torch.dtype | None = None,
         reset_after: bool = True,
     ) -> None:
         sizes = input_size, hidden_size, num_layers
-        super().__init__(*sizes, bias, batch_first, dropout, bidirectional, device=device, dtype=dtype)
+        super().__init__(*sizes, bias, batch_first, dropout, bidirectional, *more, **_given(device, dtype))
         if not reset_after:
             self.reset_after = False
 
@@ -188,12 +199,14 @@ class RNN(FusedLayer[Tensor], ScriptableWithOneState, nn.RNN):
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
-        *,
+        *more: Any,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         sizes = input_size, hidden_size, num_layers
-        super().__init__(*sizes, nonlinearity, bias, batch_first, dropout, bidirectional, device=device, dtype=dtype)
+        super().__init__(
+            *sizes, nonlinearity, bias, batch_first, dropout, bidirectional, *more, **_given(device, dtype)
+        )
 
     def _cell(self) -> Cell:
         return rnn_cell_for("tanh" if self.mode == "RNN_TANH" else "relu")  # `mode` is what torch.nn goes by

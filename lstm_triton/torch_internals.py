@@ -49,7 +49,11 @@ def make_matcher(tensors: Sequence[Tensor], free_axes: Sequence[Sequence[int]]) 
     sizes = [[None if axis in free else size for axis, size in enumerate(each.shape)] for each, free in pairs]
     strides = [[None] * each.dim() for each in tensors]
     guards: Any = torch._C._dynamo.guards.TensorGuards
-    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    if len(set(map(id, tensors))) == len(tensors):
+        return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    # One test of several tensors fails whenever two of them are the same, as in hx=(zeros, zeros).
+    each = [make_matcher([tensor], [free]) for tensor, free in zip(tensors, free_axes, strict=True)]
+    return lambda *given: all([matches(tensor) for matches, tensor in zip(each, given, strict=True)])
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -57,9 +61,11 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def is_wrapped(tensor: Tensor) -> bool:
-    """Whether `torch.func` stands between this tensor and its values."""
-    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The values behind `torch.func`'s wrappers. Under `vmap`, those of the whole batch."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def constant_when_compiled(function: Function) -> Function:
@@ -102,6 +108,12 @@ def read_parameters(module: nn.Module, groups: Sequence[Sequence[str]]) -> list[
     """By name on every call: any copy goes stale under parametrizations, pruning and weight drop."""
     own = module._parameters  # ten times faster than getattr
     return [own[name] if name in own else getattr(module, name) for names in groups for name in names]
+
+
+def flatten_replaced_weights(layer: nn.RNNBase) -> None:
+    """Into the one buffer that cuDNN wants, as `torch.nn`'s forward pass would."""
+    layer._update_flat_weights()
+    drop_computed_weights(layer)
 
 
 def drop_computed_weights(layer: nn.RNNBase) -> None:

@@ -84,6 +84,13 @@ def test_a_cell_refuses_half_a_state(device):
         lstm_triton.LSTMCell(5, 9, device=device)(t(2, 5, device=device), (t(2, 9, device=device), None))
 
 
+def test_torch_func_refuses_lengths_out_of_range():
+    gru, x = lstm_triton.GRU(5, 9), torch.zeros(3, 2, 5)
+    for transform in (torch.func.grad, lambda function: torch.func.vmap(function, (1, 0))):
+        with pytest.raises(ValueError, match="got -4 to 12"):
+            transform(lambda x, lengths: gru(x, lengths=lengths)[0].sum())(x, torch.tensor([12, -4]))
+
+
 def test_compiled_code_refuses_lengths_out_of_range(device):
     weights = lstm_triton.GRU(5, 9, device=device).all_weights
     with pytest.raises(RuntimeError, match="lengths must lie between"):

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from support import DEVICE, assert_within, make, pack, sequence, state
+from torch.utils.checkpoint import checkpoint
 
 import lstm_triton
 from lstm_triton import explain, use_backend
@@ -84,9 +85,27 @@ def test_a_failed_kernel_falls_back_with_one_warning(fault, form, monkeypatch):
             assert_within(evaluate(run, x, hx), evaluate_in_float64(module, x, hx), TOLERANCES["tf32"])
     ours = [str(each.message) for each in caught if "lstm_triton" in str(each.message)]
     assert len(ours) == 1 and cause in ours[0]
-    assert explain(module, x).path == "aten" and cause in explain(module, x).reason
+    if fault not in ("backward", "gradients"):
+        assert explain(module, x).path == "aten" and cause in explain(module, x).reason
     with use_backend("triton"), pytest.raises(RuntimeError, match=cause):
-        module(x)
+        evaluate(module, x)
+
+
+def test_checkpointing_outlives_a_failed_backward(monkeypatch):
+    module = make("gru", 5)
+    x = sequence(module, 3, 2).requires_grad_()
+
+    def gradient():
+        y = x
+        for _ in range(2):
+            y = checkpoint(lambda z: module(z)[0], y, use_reentrant=False)
+        return dict(enumerate(torch.autograd.grad(y.sum(), x)))
+
+    with use_backend("reference"):
+        want = gradient()
+    FAULTS["backward"](monkeypatch)
+    with pytest.warns(RuntimeWarning, match="falls back"):
+        assert_within(gradient(), want, TOLERANCES["tf32"])
 
 
 @pytest.mark.parametrize("fault", ["forward", "backward"])
@@ -131,6 +150,9 @@ def test_stock_calls_that_cudnn_should_win_go_to_it(launches):
     assert explain(wide, x, lengths=torch.tensor([3, 1])).path == "streamed"
     assert explain(make("textbook_gru", 20), x).path == "streamed"
     assert [explain(module, x[:1]).path for module in (wide, narrow)] == ["stepwise"] * 2
+    for unlike_torch_nn in (torch.autocast(DEVICE, torch.bfloat16), torch.backends.cudnn.flags(enabled=False)):
+        with unlike_torch_nn:
+            assert explain(wide, x).path == "streamed"
     with rnn_tf32(False):
         assert explain(narrow, x).path == "aten"
         assert_within(evaluate(narrow.eval(), x), evaluate_in_float64(narrow, x), TOLERANCES["float32"])

@@ -30,6 +30,12 @@ def test_same_seed_same_module(kind):
     assert_identical(ours.state_dict(), stock.state_dict())
 
 
+def test_every_argument_by_position():
+    gru = lstm_triton.GRU(4, 5, 1, True, False, 0.0, False, 0, "meta", torch.half)
+    rnn = lstm_triton.RNN(4, 5, 1, "relu", True, False, 0.0, False, 0, "meta", torch.half)
+    assert all(p.is_meta and p.dtype == torch.half for p in (*gru.parameters(), *rnn.parameters()))
+
+
 def test_own_options_show():
     assert repr(lstm_triton.GRU(2, 3, reset_after=False)) == "GRU(2, 3, reset_after=False)"
     lstm = lstm_triton.LSTM(2, 3, peephole=True, bidirectional=True)

@@ -86,13 +86,14 @@ def test_float32_is_exact_under_nvidias_override(kernels, monkeypatch):
 
 
 @pytest.mark.parametrize("name", [*CELLS, "lstm", "peephole", "projected", "textbook_gru"])
-def test_a_loop_under_autocast_keeps_no_copy_of_the_weights(name, device):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_loop_under_autocast_keeps_no_copy_of_the_weights(name, dtype, device):
     module = (
         getattr(lstm_triton, name)(128, 128).to(device)
         if name in CELLS
         else make(name, 128, features=128, device=device)
     )
-    x = randn(module, *(1, 128) if name in CELLS else (1, 1, 128))
+    x = randn(module.to(dtype), *(1, 128) if name in CELLS else (1, 1, 128))
 
     def loop():
         carried = None
@@ -199,6 +200,24 @@ def test_the_exchange_costs_no_range(kernels):
 def test_a_projection_is_folded_only_where_that_pays(hidden, width, steps, batch, folds, kernels):
     module = lstm_triton.LSTM(5, hidden, proj_size=width).to(DEVICE)
     assert explain(module, sequence(module, steps, batch)).path == ("resident" if folds else "streamed")
+
+
+def test_a_compiled_projection_is_folded_only_where_that_pays(launches):
+    module = make("projected", 20)
+    torch.compiler.reset()
+    compiled = torch.compile(lstm_triton.functional.lstm, backend="aot_eager", dynamic=True, fullgraph=True)
+    for steps in (2, 9, 3):
+        compiled(sequence(module, steps, 3), module.all_weights)
+    assert launches == ["streamed_forward", "resident_forward", "streamed_forward"]
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_an_exported_program_has_the_precision_of_the_module(tf32, launches):
+    module = make("peephole", 20)
+    x = sequence(module, 3, 2)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32), matmul_tf32(not tf32):
+        torch.export.export(module, (x,)).module()(x)
+    assert launches == ["resident_forward" if tf32 else "streamed_forward"]
 
 
 def test_one_projected_step_keeps_little(kernels):

@@ -146,6 +146,16 @@ def test_threads_share_prepared_calls(monkeypatch):
             assert_identical(got, want)
 
 
+def test_a_call_is_prepared_once_for_any_length_and_batch(monkeypatch):
+    module, work_out, prepared = make("lstm", 20, features=20), preparation._work_out, []
+    module.weight_ih_l0 = module.weight_hh_l0
+    monkeypatch.setattr(preparation, "_work_out", lambda *arguments: prepared.append(1) or work_out(*arguments))
+    for steps, batch in [(2, 2), (5, 2), (3, 1)]:
+        zeros = randn(module, 1, batch, 20)
+        module(sequence(module, steps, batch), (zeros, zeros))
+    assert len(prepared) == 1
+
+
 def test_the_cache_is_bounded():
     for features in range(1, 600):
         lstm_triton.explain(lstm_triton.RNN(features, 1, device=DEVICE), torch.empty(2, 1, features, device=DEVICE))

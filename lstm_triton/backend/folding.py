@@ -17,13 +17,17 @@ from ..kernels import device as kernel_device
 from ..kernels.addresses import dense
 from ..kernels.plan import CHUNK, WIDEST
 from ..kernels.products import cublas
-from ..torch_internals import is_certain
 from .reference import within
 
 
-def pays(hidden: int, width: int, rows: Any) -> bool:
-    """Whether the fold takes less arithmetic and memory than the sequence itself, and a step not much more."""
-    return hidden <= min(WIDEST, max(4 * width, CHUNK)) and not is_certain(rows < hidden)
+def suits(hidden: int, width: int) -> bool:
+    """Whether the folded layer can be resident, and its step takes not much more arithmetic."""
+    return hidden <= WIDEST and (hidden <= CHUNK or hidden <= 4 * width)
+
+
+def pays(hidden: int, rows: int) -> bool:
+    """Whether the fold takes less arithmetic and memory than the sequence itself."""
+    return rows >= hidden
 
 
 def product_on_cublas(left: Tensor, right: Tensor, exact: bool) -> Tensor:

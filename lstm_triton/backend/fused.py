@@ -14,6 +14,7 @@ from ..torch_internals import constant_when_compiled, current_gpu
 
 NAME = "kernels"
 _failures: dict[tuple[Any, ...], str] = {}  # by kind of layer, so that a compiler that failed is not run again
+_backward_failures: set[tuple[Any, ...]] = set()
 failure_count = 0  # part of a prepared call's key, as a failure changes routes
 _warned: set[torch.device] = set()
 
@@ -46,13 +47,26 @@ def failure(signature: Signature) -> str | None:
     return _failures.get(_kind(signature)) if _failures else None
 
 
-def give_up(signature: Signature, error: KernelError) -> None:
-    """Under `auto`, leave this kind of layer to PyTorch from now on. Under `triton`, raise the error."""
+def has_backward(signature: Signature) -> bool:
+    """Under `triton`, a backward pass that failed before fails again, and says why."""
+    if not (_failures or _backward_failures):
+        return True
+    return not failure(signature) and (signature.backend != "auto" or _kind(signature) not in _backward_failures)
+
+
+def give_up(signature: Signature, error: KernelError, only_backward: bool = False) -> None:
+    """Under `auto`, leave this kind of layer to PyTorch from now on. Under `triton`, raise the error.
+
+    After a failure in backward, forward stays as it is: checkpointing must be able to repeat the passes made so far.
+    """
     global failure_count
     if signature.backend != "auto":
         raise error
-    _failures[_kind(signature)] = str(error)
-    failure_count += 1
+    if only_backward:
+        _backward_failures.add(_kind(signature))
+    else:
+        _failures[_kind(signature)] = str(error)
+        failure_count += 1
     _warn_once(signature.device, str(error))
 
 
@@ -75,6 +89,7 @@ def forget() -> None:
     """Drop all that was worked out or has failed."""
     _stack.cache_clear()
     _failures.clear()
+    _backward_failures.clear()
     _warned.clear()
 
 

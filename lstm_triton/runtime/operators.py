@@ -132,7 +132,7 @@ def _backward(y: Any, kept: Any, dy: Any, d_states: Any, d_others: Any, wanted: 
     on_kernels = bool(kept) and available_route(call.signature).backend is fused
     found = passes.backward(call, y, kept, Upstream(dy, d_states, d_others), needs, on_kernels)
     flat = _fill_absent([found.x, *found.states, *found.weights], call.x)
-    is_as_faked = on_kernels and call.batch and not fused.failure(call.signature)
+    is_as_faked = on_kernels and call.batch and fused.has_backward(call.signature)
     return flat if is_as_faked else _laid_out(flat, _empty_gradients(call, needs))
 
 

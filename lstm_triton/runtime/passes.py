@@ -21,11 +21,11 @@ def stand_in(call: Call) -> Backend:
 def backward(
     call: Call, y: Tensor | None, kept: Sequence[Tensor | None], upstream: Upstream, needs: Needs, on_kernels: bool
 ) -> Downstream:
-    if on_kernels and not fused.failure(call.signature):
+    if on_kernels and fused.has_backward(call.signature):
         try:
             return fused.backward(call, y, kept, upstream, needs)
         except KernelError as error:
-            fused.give_up(call.signature, error)
+            fused.give_up(call.signature, error, only_backward=True)
     states, weights = ([each.detach() for each in group] for group in (call.states, call.weights))
     with torch.no_grad(), autograd_inside_operator():
         detached = call._replace(x=call.x.detach(), states=states, weights=weights)

@@ -16,6 +16,7 @@ from ..call import FULL, Call, Result, Signature
 from ..kernels.device import DTYPES
 from ..torch_internals import (
     any_autocast_enabled,
+    cudnn_enabled,
     dispatch_modes,
     is_certain,
     is_dynamic,
@@ -79,9 +80,13 @@ def _autocast_dtype(x: Tensor) -> torch.dtype | None:
     return dtype if dtype.itemsize == 2 else None
 
 
-def _folds(options: Options, weights: Sequence[Tensor], steps: int, shape: Sequence[int]) -> bool:
-    w_hh, rows = weights[1], shape[0] * (shape[1] if len(shape) == 3 else 1)
-    return not is_certain(steps == 1) and folding.pays(w_hh.shape[0] // options.cell.gates, w_hh.shape[-1], rows)
+def _folds(options: Options, weights: Sequence[Tensor], steps: int, shape: Sequence[int], tracer: str) -> bool:
+    """A compiler makes a graph for each answer. An exported program must serve every size, so it folds only if sure."""
+    hidden, width = weights[1].shape[0] // options.cell.gates, weights[1].shape[-1]
+    if is_certain(steps == 1) or not folding.suits(hidden, width):
+        return False
+    pays = folding.pays(hidden, shape[0] * (shape[1] if len(shape) == 3 else 1))
+    return is_certain(pays) if tracer == "export" else bool(pays)
 
 
 def _work_out(
@@ -122,7 +127,7 @@ def _work_out(
         vetted=not (tracer or observed) and not any(map(is_lazy, tensors)),
     )
     route = choose_route(signature, tracer, observed, tracer == "export" and is_dynamic(steps))
-    return Prepared(signature, route, make_runner(route, signature), mixed)
+    return Prepared(signature, route, make_runner(route, signature, is_eager=not (tracer or observed)), mixed)
 
 
 def prepare(
@@ -147,8 +152,11 @@ def prepare(
         sizes = sequences.batch_sizes(packing, tracer)
         steps, batch = packing.batch_sizes.shape[0], sizes[0]
     autocast = _autocast_dtype(x) if any_autocast_enabled() else None
-    allows_tf32 = (settings.allows_tf32_when_compiled if compiling else settings.allows_tf32)(options.is_cell)
-    folds = options.projected and tracer != "jit" and _folds(options, weights, steps, shape)
+    if compiling:
+        allows_tf32 = settings.allows_tf32_when_compiled(options.is_cell, tracer != "compile")
+    else:
+        allows_tf32 = settings.allows_tf32(options.is_cell)
+    folds = options.projected and tracer != "jit" and _folds(options, weights, steps, shape, tracer)
     extras = (packed, lengths is not None, reset is not None, bool(trace), folds)
     facts = (settings.backend, autocast, allows_tf32, torch.is_grad_enabled(), *extras)  # a plain tuple is quicker
 
@@ -164,7 +172,7 @@ def prepare(
             len(weights),
             shape[-1],
         )
-        key += (weights[0].numel(), x.get_device(), fused.failure_count)
+        key += (weights[0].numel(), x.get_device(), cudnn_enabled(), fused.failure_count)
         for matches, prepared in _prepared.get(key, ()):  # noqa: B007
             if matches(x, *states, *weights):
                 break

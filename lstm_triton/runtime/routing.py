@@ -7,7 +7,7 @@ import torch
 from ..backend import Backend, aten, fused, onnx, reference
 from ..call import Signature
 from ..kernels import device as kernel_device
-from ..torch_internals import constant_when_compiled, transforms_active
+from ..torch_internals import constant_when_compiled, cudnn_enabled, transforms_active
 
 GPU = "cuda"  # where `auto` looks for kernels
 PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter, type(None)}  # any other may want to see operators
@@ -48,11 +48,17 @@ def available_route(signature: Signature) -> Route:
     return _plain_pytorch(s, obstacle)
 
 
+def _cudnn_would_run(signature: Signature) -> bool:
+    """As it does for `torch.nn`. Under autocast it would have to run in float32, to keep the states from rounding."""
+    s = signature
+    return cudnn_enabled() and aten.obstacle(s) is None and not s.very_long and s.dtype == s.state_dtype
+
+
 def _eager_route(signature: Signature, observed: bool) -> Route:
     route = available_route(signature)
     if route.backend is not fused:
         return route
-    if signature.backend == "auto" and not signature.very_long and aten.obstacle(signature) is None:
+    if signature.backend == "auto" and _cudnn_would_run(signature):
         plan = kernel_device.plan_for(signature, 1)  # the family does not depend on the batch
         if plan.family == "streamed":
             return Route(aten, f"{plan.reason}, and cuDNN is likely to beat the streamed kernels")

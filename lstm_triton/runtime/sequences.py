@@ -6,12 +6,13 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ..call import Sequences, Signature
-from ..torch_internals import assert_in_graph, is_wrapped
+from ..torch_internals import assert_in_graph, unwrapped
 from . import checks
 
 
@@ -52,8 +53,8 @@ def _check_range(lengths: Tensor, steps: int, tracer: str) -> None:
     """Only on the CPU, where it waits for nothing."""
     if tracer in ("compile", "export"):
         assert_in_graph(((lengths >= 0) & (lengths <= steps)).all(), "lengths must lie between 0 and the input's steps")
-    elif tracer in ("", "func") and type(lengths) is Tensor and not is_wrapped(lengths):
-        values = lengths.tolist()
+    elif tracer in ("", "func") and type(lengths) is Tensor:
+        values = numpy.ravel(unwrapped(lengths).tolist()).tolist() if tracer else lengths.tolist()
         if values and not 0 <= min(values) <= max(values) <= steps:
             raise ValueError(
                 f"lengths must lie between 0 and the input's {steps} steps, got {min(values)} to {max(values)}"

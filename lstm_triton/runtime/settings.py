@@ -41,18 +41,21 @@ def _follow_newest_block() -> None:
     backend = ["auto", *_open_blocks.values()][-1]
 
 
-def allows_tf32(is_cell: bool) -> bool:
-    """Whether `torch.nn` would use TF32. Its cells, and its layers without cuDNN, are plain matmuls."""
-    precision = matmul_precision() if is_cell or not cudnn_enabled() else rnn_precision()
+def allows_tf32(is_cell: bool, exporting: bool = False) -> bool:
+    """Whether `torch.nn` would use TF32. Its cells, and its layers without cuDNN, are plain matmuls.
+
+    While it traces, torch.export switches cuDNN off, which is not the user's choice.
+    """
+    precision = rnn_precision() if not is_cell and (exporting or cudnn_enabled()) else matmul_precision()
     return precision == "tf32" and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
 
 
 @constant_when_compiled  # Dynamo cannot read the matmul setting, but it recompiles when that changes
-def _allows_tf32_now(is_cell: bool, *guarded: object) -> bool:
-    return allows_tf32(is_cell)
+def _allows_tf32_now(is_cell: bool, exporting: bool, *guarded: object) -> bool:
+    return allows_tf32(is_cell, exporting)
 
 
-def allows_tf32_when_compiled(is_cell: bool) -> bool:
+def allows_tf32_when_compiled(is_cell: bool, exporting: bool) -> bool:
     """Dynamo recompiles when a setting that it has read changes, so it is shown those that it can read."""
     cudnn: Any = torch.backends.cudnn
-    return _allows_tf32_now(is_cell, cudnn.enabled, cudnn.rnn.fp32_precision)
+    return _allows_tf32_now(is_cell, exporting, cudnn.enabled, cudnn.rnn.fp32_precision)
