@@ -23,7 +23,7 @@ class Counts(NamedTuple):
 
 
 def count(workload: Workload) -> Counts:
-    with dry_run() as driver:
+    with dry_run() as driver, workload.precision():
         ours = contenders(workload, torch.device("cpu"))[OURS]
         step = ours.inference() if workload.inference_only else ours.training()
         products = driver.cublas.calls

@@ -22,7 +22,7 @@ def floor_milliseconds(w: Workload, ceilings: dict[str, float]) -> float:
     """Each input, output, weight and gradient moves once. It ignores that each step must wait for the last."""
     length = (w.shortest + w.steps) / 2 if w.sequences in ("packed", "lengths") else w.steps
     rows, directions, weights = length * w.batch, 1 + w.bidirectional, w.weight_count
-    moved = (rows * (w.input + directions * w.hidden) + weights) * getattr(torch, w.dtype).itemsize
+    moved = (rows * (w.input + directions * w.width) + weights) * getattr(torch, w.dtype).itemsize
     passes, products = (1, 1) if w.inference_only else (2, 3)
     return 1e3 * max(
         passes * moved / ceilings["bytes_per_second"], products * 2 * rows * weights / ceilings["operations_per_second"]

@@ -75,7 +75,9 @@ def make_peer(library: str, backend: str, workload: Workload, device: torch.devi
 
 
 def peers(workload: Workload, device: torch.device) -> dict[str, Callable[[], Contender]]:
-    """Neither library has bidirectional or ragged layers, and only TorchRL has resets."""
+    """Neither library has bidirectional, ragged or projected layers, and only TorchRL has resets."""
+    if workload.projection or workload.exact:
+        return {}
     if workload.cell != "LSTM" or workload.bidirectional or workload.sequences not in ("full", "reset"):
         return {}
     offered = [("torchrl", "triton")]

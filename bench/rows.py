@@ -31,7 +31,11 @@ def _workload(row: dict[str, str]) -> Workload:
     if rate := re.search(r"([\d.]+)%", detail):
         options["reset_rate"] = float(rate[1]) / 100
     options |= {"bidirectional": row["bidirectional"] == "yes", "inference_only": "inference only" in detail}
-    return Workload(row["name"], row["cell"], dtype=row["dtype"], sequences=kind, **options)
+    cell, dtype = row["cell"].removesuffix(": textbook"), row["dtype"].removesuffix(": exact")
+    options |= {"textbook": cell != row["cell"], "exact": dtype != row["dtype"]}
+    return Workload(
+        row["name"], cell, dtype=dtype, sequences=kind, projection=int(row.get("projection") or 0), **options
+    )
 
 
 def read(table: Path) -> list[Workload]:
@@ -57,11 +61,10 @@ def add_rehearsal(parser: argparse.ArgumentParser) -> None:
 
 
 def shrunk(workload: Workload) -> Workload:
-    """Small enough for the simulator. A layer that several blocks share stays one."""
-    hidden = 136 if workload.hidden > 128 else 24
-    return replace(
-        workload, steps=min(workload.steps, 2), batch=3, input=8, hidden=hidden, layers=min(workload.layers, 2)
-    )
+    """Small enough for the simulator. A layer that several blocks share stays one, and a projection stays unfolded."""
+    w = workload
+    widths: dict[str, Any] = {"input": 8, "hidden": 136 if w.hidden > 128 else 24, "projection": min(w.projection, 16)}
+    return replace(w, steps=min(w.steps, 2), batch=3, layers=min(w.layers, 2), **widths)
 
 
 def simulated() -> AbstractContextManager[None]:

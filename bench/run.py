@@ -9,7 +9,7 @@ import torch
 
 from lstm_triton.cli.bench import report
 from lstm_triton.measure.comparison import Comparison, compare_in_stages
-from lstm_triton.measure.contenders import OURS, OURS_PLAIN, contenders
+from lstm_triton.measure.contenders import OURS, OURS_KERNELS, OURS_PLAIN, contenders
 from lstm_triton.measure.timing import ROUNDS
 from lstm_triton.measure.workers import Outcome
 from lstm_triton.measure.workload import Workload
@@ -23,10 +23,11 @@ ROW_SECONDS, ROW_SECONDS_WITH_PEERS = 120, 400
 
 
 def _compile(workload: Workload) -> None:
-    found = contenders(rows.shortened(workload), torch.device("cuda"))
-    for name in found.keys() & {OURS, OURS_PLAIN}:
-        found[name].training()()
-        found[name].inference()()
+    with workload.precision():
+        found = contenders(rows.shortened(workload), torch.device("cuda"))
+        for name in found.keys() & {OURS, OURS_KERNELS, OURS_PLAIN}:
+            found[name].training()()
+            found[name].inference()()
 
 
 def measure_row(workload: Workload, device: torch.device, with_peers: bool, rounds: int) -> Iterator[Comparison]:

@@ -64,15 +64,19 @@ def disassemble(cubin: bytes) -> list[Instruction]:
     return [_decode(*line) for line in _LINE.findall(_dump(cubin))]
 
 
-def time_loop(code: Sequence[Instruction]) -> list[Instruction]:
-    """The shortest loop with a matrix instruction. Empty if there is none."""
+def loops(code: Sequence[Instruction]) -> list[list[Instruction]]:
+    """Those that lie wholly within this code. Each ends with its branch back."""
     position = {each.address: index for index, each in enumerate(code)}
-    loops = [
+    return [
         list(code[position[each.branch_target] : index + 1])
         for index, each in enumerate(code)
-        if each.branch_target is not None and each.branch_target < each.address
+        if each.branch_target is not None and code[0].address <= each.branch_target < each.address
     ]
-    return min((loop for loop in loops if any("MMA" in each.name for each in loop)), key=len, default=[])
+
+
+def time_loop(code: Sequence[Instruction]) -> list[Instruction]:
+    """The shortest loop with a matrix instruction. Empty if there is none."""
+    return min((loop for loop in loops(code) if any("MMA" in each.name for each in loop)), key=len, default=[])
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from lstm_triton.measure.comparison import IN_GRAPH
-from lstm_triton.measure.contenders import OURS, OURS_PLAIN, TORCH, TORCH_LOOP
+from lstm_triton.measure.contenders import OURS, OURS_KERNELS, OURS_PLAIN, TORCH, TORCH_LOOP
 
 from . import rows
 
@@ -78,6 +78,8 @@ def _targets(results: dict[str, Any]) -> Iterator[tuple[str, float, float, bool]
         name, workload, medians = row["workload"]["name"], row["workload"], _medians(row)
         if workload["cell"] != "LSTM" and not row["headline"]:
             yield f"{name}: speed-up", speedup(row), 1 if workload["cell"].endswith("Cell") else 3, True
+        if OURS_KERNELS in medians:
+            yield f"{name}: auto's speed-up over the kernels that it passes over", speedup(row, OURS_KERNELS), 1, True
         if OURS_PLAIN in medians:
             yield (
                 f"{name}: time over our plain call's",

@@ -26,7 +26,7 @@ class Variant(NamedTuple):
 
 
 def _variants(workload: Workload, device: torch.device) -> list[Variant]:
-    with use_backend("triton"):
+    with use_backend("triton"), workload.precision():
         plans = candidates(rows.shortened(workload), device)
     return [Variant(workload, *each) for each in {baseline_name(workload): None, **plans}.items()]
 
@@ -36,7 +36,7 @@ def _steps(contender: Contender) -> dict[str, Step]:
 
 
 def _compile(variant: Variant) -> None:
-    with use_backend("triton"), forced(variant.plan):
+    with use_backend("triton"), forced(variant.plan), variant.workload.precision():
         for step in _steps(contenders(rows.shortened(variant.workload), torch.device("cuda"))[OURS]).values():
             step()
 
@@ -44,7 +44,7 @@ def _compile(variant: Variant) -> None:
 @lru_cache(maxsize=1)  # a row's variants come one after another, and share its data and its float64 results
 def _prepared(workload: Workload, device: torch.device) -> tuple[dict[str, Contender], Judge]:
     found = contenders(workload, device)
-    with use_backend("triton"):
+    with use_backend("triton"), workload.precision():
         return found, Judge(found[OURS].tolerance(), training=True)
 
 
@@ -56,9 +56,10 @@ def measure(variant: Variant, device: torch.device) -> Iterator[dict[str, Any]]:
     """Eagerly, and then under a CUDA graph, which keeps the host from hiding a difference between plans."""
     found, judge = _prepared(variant.workload, device)
     if variant.plan is None:
-        yield {"milliseconds": _timed(_steps(found[variant.name]), device), "graph": False}
+        with variant.workload.precision():
+            yield {"milliseconds": _timed(_steps(found[variant.name]), device), "graph": False}
         return
-    with use_backend("triton"), forced(variant.plan):
+    with use_backend("triton"), forced(variant.plan), variant.workload.precision():
         eager = _steps(found[OURS])
         for in_graph in (False, True)[: 1 + can_capture(variant.workload, device)]:
             steps = {name: graphed(step) for name, step in eager.items()} if in_graph else eager

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import methodcaller
 
 import torch
 from torch import Tensor
 
 from .. import explain
 from .accuracy import errors, faults
-from .contenders import OURS, TORCH, Contender, baseline_name, contenders
+from .contenders import OURS, OURS_KERNELS, TORCH, Contender, baseline_name, contenders
 from .timing import ROUNDS, Step, Timing, graphed, peak_bytes, time_alternately
 from .workers import one_line
 from .workload import Workload
@@ -60,10 +61,16 @@ def compare_in_stages(
     workload: Workload, device: torch.device, peers: Peers | None = None, rounds: int = ROUNDS
 ) -> Iterator[Comparison]:
     """Yields the comparison so far before each stage that could take the process down: each peer, and each graph."""
+    with workload.precision():
+        yield from _stages(workload, device, peers, rounds)
+
+
+def _stages(workload: Workload, device: torch.device, peers: Peers | None, rounds: int) -> Iterator[Comparison]:
     found, baseline, trains = contenders(workload, device), baseline_name(workload), not workload.inference_only
     ours = found[OURS]
-    result = Comparison(str(explain(ours.module, *ours.args, **ours.kwargs)), baseline, ours.tolerance())
-    judge, main = Judge(result.limit, trains), Contender.training if trains else Contender.inference
+    limit = found.get(OURS_KERNELS, ours).tolerance()  # on a GPU, cuDNN follows the same setting as the kernels
+    result = Comparison(str(explain(ours.module, *ours.args, **ours.kwargs)), baseline, limit)
+    judge, main = Judge(result.limit, trains), methodcaller("training" if trains else "inference")
     timings = result.training if trains else result.inference
 
     def may_be_timed(name: str, contender: Contender, step: Step) -> bool:
@@ -75,7 +82,7 @@ def compare_in_stages(
         return not found_faults or name.startswith(TORCH)
 
     steps = {name: main(contender) for name, contender in found.items()}
-    inference = {name: found[name].inference() for name in (OURS, baseline) if trains}
+    inference = {name: found[name].inference() for name in (OURS, OURS_KERNELS, baseline) if trains and name in found}
     for name, step in (*steps.items(), *inference.items()):
         may_be_timed(name, found[name], step)
     if not result.correct:

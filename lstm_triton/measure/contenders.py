@@ -1,6 +1,7 @@
 """The ways of running a workload that are timed against each other."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_map
 
-from .. import convert, use_backend
+from .. import GRU, convert, explain, use_backend
 from .accuracy import evaluate, map_floats, named_floats, tolerance_for, upstream_gradients
 from .timing import Step
 from .workload import Workload
@@ -17,7 +18,8 @@ from .workload import Workload
 OURS, TORCH = "lstm_triton", "torch.nn"
 OURS_PLAIN, TORCH_LOOP = "lstm_triton, plain call", "torch.nn, Python loop"
 TORCH_FLOAT16, TORCH_BY_LAYER = "torch.nn, float16", "torch.nn, layer by layer"
-NO_RESETS = ", no resets"
+OURS_KERNELS = "lstm_triton, kernels forced"
+NO_RESETS, USUAL_GRU = ", no resets", ", usual GRU"
 
 
 def _output(result: Any) -> Tensor:
@@ -85,7 +87,7 @@ class ByLayer(nn.Module):
 
     def __init__(self, workload: Workload, device: torch.device) -> None:
         super().__init__()
-        widths = [workload.input] + [workload.hidden * (1 + workload.bidirectional)] * (workload.layers - 1)
+        widths = [workload.input] + [workload.width * (1 + workload.bidirectional)] * (workload.layers - 1)
         self.layers = nn.ModuleList(replace(workload, input=width, layers=1).stock_module(device) for width in widths)
 
     def forward(self, x: Any, state: Any) -> tuple[Any]:
@@ -109,21 +111,60 @@ class ResetLoop(nn.Module):
         return torch.cat(outputs), state
 
 
+class OnKernels(Contender):
+    """The same call under `use_backend("triton")`."""
+
+    def tolerance(self) -> float:
+        with use_backend("triton"):
+            return super().tolerance()
+
+    def inference(self) -> Step:
+        return use_backend("triton")(super().inference())
+
+    def training(self) -> Step:
+        return use_backend("triton")(super().training())
+
+
+def _passes_over_kernels(ours: Contender) -> bool:
+    """Whether the call goes to cuDNN although the kernels could run it."""
+    if explain(ours.module, *ours.args, **ours.kwargs).path != "aten":
+        return False
+    with suppress(RuntimeError), use_backend("triton"):
+        return explain(ours.module, *ours.args, **ours.kwargs).plan is not None
+    return False
+
+
+def _our_module(workload: Workload, stock: nn.Module) -> nn.Module:
+    if not workload.textbook:
+        return convert(_copy(stock))
+    w = workload
+    ours = GRU(w.input, w.hidden, w.layers, bidirectional=w.bidirectional, reset_after=False)
+    ours.to(next(stock.parameters())).load_state_dict(stock.state_dict())
+    return ours
+
+
+def _caveats(workload: Workload) -> str:
+    return NO_RESETS * (workload.sequences == "reset") + USUAL_GRU * workload.textbook
+
+
 def baseline_name(workload: Workload) -> str:
-    return TORCH + NO_RESETS * (workload.sequences == "reset")
+    return TORCH + _caveats(workload)
 
 
 def contenders(workload: Workload, device: torch.device) -> dict[str, Contender]:
     """torch.nn has no `lengths`, so it gets that input packed; it has no `reset`, so it runs without, and says so."""
     stock, inputs, kind = workload.stock_module(device), workload.inputs(device), workload.sequences
-    ours, suffix = convert(_copy(stock)), NO_RESETS * (kind == "reset")
+    ours, suffix = _our_module(workload, stock), _caveats(workload)
     baseline = Contender(stock, *inputs.call({"lengths": "packed", "reset": "full"}.get(kind, kind)))
     # Where torch.nn can make the same call, its float64 run serves both: it is leaner than our reference.
-    same_as = baseline if kind in ("full", "packed") else None
+    same_as = baseline if kind in ("full", "packed") and not workload.textbook else None
     found = {OURS: Contender(ours, *inputs.call(kind), same_as), baseline_name(workload): baseline}
+    if _passes_over_kernels(found[OURS]):
+        found[OURS_KERNELS] = OnKernels(ours, *inputs.call(kind), same_as)
     if kind != "full":
-        found[OURS_PLAIN] = Contender(ours, *inputs.call("full"), Contender(stock, *inputs.call("full")))
-    if kind == "reset":
+        plain = None if workload.textbook else Contender(stock, *inputs.call("full"))
+        found[OURS_PLAIN] = Contender(ours, *inputs.call("full"), plain)
+    if kind == "reset" and not workload.textbook:
         found[TORCH_LOOP] = Contender(ResetLoop(stock), *inputs.call("reset"), found[OURS])
     if workload.layers > 1:
         found[TORCH_BY_LAYER + suffix] = Contender(ByLayer(workload, device), baseline.args)

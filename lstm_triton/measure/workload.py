@@ -3,12 +3,15 @@
 Everything is drawn on the CPU and then moved, so that it is the same numbers on any device.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence
+
+from .accuracy import rnn_tf32
 
 CELL_NAMES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell")
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
@@ -30,12 +33,22 @@ class Workload:
     shortest: int = 1  # ragged lengths are uniform from this to `steps`
     reset_rate: float = 0.02
     inference_only: bool = False
+    projection: int = 0  # an LSTM's `proj_size`
+    exact: bool = False  # float32 with TF32 off
+    textbook: bool = False  # a GRU with `reset_after=False`, which torch.nn lacks
 
     def __post_init__(self) -> None:
         if self.is_cell and (self.layers > 1 or self.bidirectional or self.sequences != "full"):
             raise ValueError(f"{self.cell} is a single step: it has no layers, directions or ragged sequences")
         if self.sequences == "reset" and self.bidirectional:
             raise ValueError("reset cannot be bidirectional")
+        if (self.projection and self.cell != "LSTM") or (self.textbook and self.cell != "GRU"):
+            raise ValueError("only an LSTM has a projection, and only a GRU has a textbook form")
+
+    @property
+    def width(self) -> int:
+        """Of a direction's output."""
+        return self.projection or self.hidden
 
     @property
     def is_cell(self) -> bool:
@@ -44,19 +57,26 @@ class Workload:
     @property
     def weight_count(self) -> int:
         directions = 1 + self.bidirectional
-        columns = self.input + (self.layers - 1) * directions * self.hidden + self.layers * self.hidden
-        return directions * GATES[self.cell.removesuffix("Cell")] * self.hidden * columns
+        columns = self.input + (self.layers - 1) * directions * self.width + self.layers * self.width
+        gates = GATES[self.cell.removesuffix("Cell")]
+        return directions * self.hidden * (gates * columns + self.layers * self.projection)
 
     def describe(self) -> str:
-        sizes = f"B={self.batch} I={self.input} H={self.hidden} {self.dtype}"
+        projection = f" P={self.projection}" * bool(self.projection)
+        sizes = f"B={self.batch} I={self.input} H={self.hidden}{projection} {'exact ' * self.exact}{self.dtype}"
         if self.is_cell:
             return f"{self.cell} {sizes}"
         stack = f"layers={self.layers}{' bidirectional' * self.bidirectional}"
-        return f"{self.cell} T={self.steps} {sizes} {stack} {self.sequences}"
+        return f"{'textbook ' * self.textbook}{self.cell} T={self.steps} {sizes} {stack} {self.sequences}"
+
+    def precision(self) -> AbstractContextManager[None]:
+        """The setting under which every contender must run."""
+        return rnn_tf32(False) if self.exact else nullcontext()
 
     def stock_module(self, device: torch.device) -> nn.Module:
         torch.manual_seed(0)
         options = {} if self.is_cell else {"num_layers": self.layers, "bidirectional": self.bidirectional}
+        options |= {"proj_size": self.projection} if self.projection else {}
         return getattr(nn, self.cell)(self.input, self.hidden, **options).to(device, getattr(torch, self.dtype))
 
     def inputs(self, device: torch.device) -> "Inputs":
@@ -70,7 +90,7 @@ class Workload:
         if self.is_cell or self.steps == 1 or self.sequences == "reset":  # these callers carry a state
             lead = () if self.is_cell else (self.layers * (1 + self.bidirectional),)
             h, c = moved(torch.randn(2, *lead, self.batch, self.hidden).tanh())
-            state = (h, c) if self.cell.startswith("LSTM") else h
+            state = (h[..., : self.width].contiguous(), c) if self.cell.startswith("LSTM") else h
         lengths = torch.randint(min(self.shortest, self.steps), self.steps + 1, (self.batch,))
         reset = (torch.rand(self.steps, self.batch) < self.reset_rate).to(device)
         return Inputs(x, state, lengths, reset)

@@ -1,0 +1,9 @@
+"""What the estimate assumes of an H100, beside the constants of `loop_model.py`. Times are in microseconds."""
+
+SMS, REGISTERS_OF_SM, SHARED_BYTES_OF_SM, L2_BYTES = 132, 65536, 227 * 1024, 50 * 2**20
+HBM_BYTES_PER_MICROSECOND = 2.8e6
+LOOP_LAUNCH, PRODUCT_LAUNCH = 8, 4  # a time loop also loads its weights and states before its first step
+GRID_BARRIER = 1.2
+
+# cuBLAS's operations in a microsecond. Exact float32 cannot use the tensor cores: the data sheet gives it 67e6.
+HALF_RATE, TF32_RATE, EXACT_RATE = 650e6, 330e6, 50e6
