@@ -46,8 +46,8 @@ def candidates(w: Workload, device: torch.device) -> dict[str, Plan]:
                 tiling._replace(directions_in_turn=default.tiling.directions_in_turn), w.batch, default.grid[1], sms
             )
     if default.family != "resident" or w.hidden > 512:
-        for each in rules.streamed_tilings(signature.exact):
-            plans[f"streamed, {each.samples} samples"] = rules.streamed_plan(each, signature, w.batch, sms, "")
+        for each in rules.streamed_tilings(signature, sms):
+            plans[f"streamed, {each.units} units"] = rules.streamed_plan(each, signature, w.batch, "")
     return {name: plan for name, plan in plans.items() if plan and (plan is default or plan.tiling != default.tiling)}
 
 

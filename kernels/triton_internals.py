@@ -41,15 +41,16 @@ class Pointer:
 
 
 class Constants(str):
-    """A named tuple's fields, and some device functions, as one compile-time argument.
+    """The fields of a named tuple or two, and some device functions, as one compile-time argument.
 
     Triton hashes such an argument by its text and, when a compilation hook is set, writes it as JSON: hence a string.
     """
 
-    def __new__(cls, fields: Any, **functions: Any) -> "Constants":
-        text = f"{fields} {[function.cache_key for function in functions.values()]}"
+    def __new__(cls, fields: Any, more: Any = None, **functions: Any) -> "Constants":
+        text = f"{fields} {more} {[function.cache_key for function in functions.values()]}"
         self = super().__new__(cls, type(fields).__name__ + hashlib.sha256(text.encode()).hexdigest()[:24])
-        vars(self).update({name: tl.constexpr(value) for name, value in fields._asdict().items()}, **functions)
+        values = fields._asdict() | (more._asdict() if more else {})
+        vars(self).update({name: tl.constexpr(value) for name, value in values.items()}, **functions)
         return self
 
 
@@ -75,10 +76,16 @@ class Kernel:
     """A kernel compiled for the current device. Its compile-time arguments come last, and `launch` leaves them out."""
 
     def __init__(
-        self, function: Any, types: tuple[Any, ...], constants: tuple[Any, ...], warps: int, cooperative: bool = False
+        self,
+        function: Any,
+        types: tuple[Any, ...],
+        constants: tuple[Any, ...],
+        warps: int,
+        cooperative: bool = False,
+        all_registers: bool = False,
     ) -> None:
         options = {"num_warps": warps, "launch_cooperative_grid": cooperative, "enable_fp_fusion": True}
-        if cooperative:  # a block has its SM to itself, so ptxas must not spill to make room for a second
+        if cooperative or all_registers:  # or ptxas may spill, to make room for another block on the SM
             options["maxnreg"] = 255
         try:
             self.compiled = function.warmup(*types, *constants, grid=(1,), **options)

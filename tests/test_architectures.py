@@ -89,6 +89,21 @@ def test_no_spills_on_hopper(architecture, kind, hidden, batch, precision):
 
 
 @pytest.mark.parametrize("architecture", [90], indirect=True)
+@pytest.mark.parametrize("hidden, batch, precision, steps", [(1150, 80, "tf32", 2), (256, 32, "float32", 1)])
+def test_no_streamed_kernel_spills(architecture, hidden, batch, precision, steps):
+    kernels = everything_compiled("lstm", hidden, batch, precision, steps)
+    assert {resources(each).spilled_bytes for each in kernels} == {0}
+
+
+@pytest.mark.parametrize("architecture", [90], indirect=True)
+def test_an_unaligned_streamed_layer_only_copies_whole_vectors_and_multiplies(architecture):
+    for loop in (resources(each) for each in compiled("lstm", 1150, 80)):
+        copies = [text for text in loop.loop if text.startswith("LDGSTS")]
+        assert copies and all(".128" in text for text in copies)
+        assert loop.mix["HMMA"] == 16 and not loop.mix["LDG"] and not loop.mix["FFMA"]
+
+
+@pytest.mark.parametrize("architecture", [90], indirect=True)
 def test_options_that_are_off_cost_nothing(architecture):
     """The plain loop holds exactly the memory traffic, activations and barriers that the equations need."""
     forward, backward = (resources(kernel).mix for kernel in compiled("lstm", 128, 2000))

@@ -22,6 +22,8 @@ from support import (
 )
 
 import lstm_triton
+from lstm_triton.explanation import prepare_call
+from lstm_triton.kernels.plan import step_products
 from lstm_triton.measure.accuracy import TOLERANCES, evaluate, evaluate_in_float64, rnn_tf32
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -217,6 +219,21 @@ def test_streamed_tiles_of_32_samples(few_sms):
     with rnn_tf32(False):
         assert lstm_triton.explain(module, x).plan.tiling.samples == 32
     check(module, "float32", x, state(module, 45))
+
+
+@pytest.mark.parametrize(
+    "kind, hidden, steps, options, forward_splits",
+    [("gru", 217, 3, {"bidirectional": True}, 1), ("lstm", 163, 1, {}, 1), ("lstm", 650, 2, {"proj_size": 9}, 5)],
+)
+def test_streamed_blocks_share_a_deep_product(kind, hidden, steps, options, forward_splits, few_sms):
+    few_sms(16)
+    module = make(kind, hidden, "float32", **options)
+    x, hx, lengths = sequence(module, steps, 3), state(module, 3), torch.tensor([steps, 0, 1])
+    with rnn_tf32(False):
+        signature, tiling = prepare_call(module, x)[1].signature, lstm_triton.explain(module, x).plan.tiling
+    forward, backward = (step_products(signature, tiling, is_backward) for is_backward in (False, True))
+    assert forward[-1].splits == forward_splits and backward[0].splits > 1
+    check(module, "float32", x, hx, lengths=lengths)
 
 
 def test_nothing_is_saved_without_gradients():

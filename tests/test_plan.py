@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from lstm_triton import LSTM
 from lstm_triton.definitions import CELLS
 from lstm_triton.explanation import prepare_call
-from lstm_triton.kernels.plan import make_plan
+from lstm_triton.kernels.plan import make_plan, step_products
 
 cells = st.sampled_from([cell for cell in CELLS.values() if len(cell.stages) == 1])
 PLAIN = prepare_call(LSTM(1, 1), torch.zeros(2, 1, 1))[1].signature._replace(exact=False)
@@ -28,6 +28,10 @@ def test_a_plan_covers_the_layer_and_fits_the_device(cell, hidden, batch, direct
     else:
         assert hidden > 1024 or (hidden > 128 and sms < -(-hidden // 16))
         assert 0 < across * together <= sms
+        for backward in (False, True):
+            (product,) = step_products(signature(cell, hidden, directions), tiling, backward)
+            assert product.gates * product.width * product.depth == cell.gates * hidden**2
+            assert (product.splits - 1) * product.share < product.depth <= product.splits * product.share
 
 
 @given(cells, st.integers(1, 1024))

@@ -36,12 +36,13 @@ class DotLoop(NamedTuple):
         return max(issue, blocks * transfer, is_pipelined * (L2_LATENCY + transfer + issue) / (stages - 1))
 
 
-def multiplies(code: Sequence[Instruction]) -> bool:
-    return any(each.name == "HMMA" for each in code)
+def _only_multiplies(loop: Sequence[Instruction]) -> bool:
+    """A loop over tiles or steps also stores its results."""
+    names = {each.name for each in loop}
+    return "HMMA" in names and "STG" not in names
 
 
 def dot_loops(kernel: Any, code: Sequence[Instruction] | None = None) -> list[DotLoop]:
-    """The innermost loops with a matrix instruction, in their order in the kernel or in that part of it."""
-    found = [each for each in loops(code or disassemble(kernel.asm["cubin"])) if multiplies(each)]
-    innermost = [each for each in found if not any(multiplies(inner) for inner in loops(each[:-1]))]
-    return [DotLoop(tuple(each), kernel.metadata.num_warps) for each in innermost]
+    """In their order in the kernel or in that part of it."""
+    found = loops(code or disassemble(kernel.asm["cubin"]))
+    return [DotLoop(tuple(each), kernel.metadata.num_warps) for each in found if _only_multiplies(each)]

@@ -60,4 +60,6 @@ def waiting_for_hbm(launch: Launch, work: Work) -> float:
 def microseconds(launch: Launch, work: Work) -> float:
     turns = turns_of(launch, work)
     stepping = work.steps * turns.in_step * turns.cycles / CYCLES_PER_MICROSECOND
+    if isinstance(work.plan.tiling, Streamed):
+        stepping += streamed.copying_microseconds(work, is_backward(launch))
     return rates.LOOP_LAUNCH + max(stepping, waiting_for_hbm(launch, work))

@@ -44,7 +44,7 @@ class Products:
     def gradients_kernel(self) -> Kernel:
         t = self.types
         types = (*self._gradient_types, t.scratch, INT32)
-        return Kernel(small.parameter_gradients, types, (t.input_vector, t.stages), WARPS)
+        return Kernel(small.parameter_gradients, types, (t.input_vector, t.stages), WARPS, all_registers=True)
 
     def project_grid(self, rows: int, cleared: int) -> tuple[int, int]:
         return (rows + ROWS - 1) // ROWS * self.gate_tiles or _clearing_blocks(cleared), self.directions

@@ -11,7 +11,7 @@ from ...call import Sequences
 from ...definitions.cell import Weights
 from ..buffers import Input, Saved
 from ..step.arguments import Gradients
-from ..step.dot import add_products, dot, in_vectors, input_rows
+from ..step.dot import add_product, dot, in_vectors, input_rows
 from ..step.tiles import is_given, of_direction
 
 ROWS, COLUMNS, PIECE = tl.constexpr(32), tl.constexpr(64), tl.constexpr(32)
@@ -36,7 +36,7 @@ def _nth_tile(index: tl.tensor, width: tl.tensor) -> tl.tuple:
     """Its rows, its columns, and a total of zeros."""
     across = (width + COLUMNS - 1) // COLUMNS
     row, column = index // across * ROWS + tl.arange(0, ROWS), index % across * COLUMNS + tl.arange(0, COLUMNS)
-    return row.to(tl.int64)[:, None], column[None, :], (tl.zeros((ROWS, COLUMNS), tl.float32),)
+    return row.to(tl.int64)[:, None], column[None, :], tl.zeros((ROWS, COLUMNS), tl.float32)
 
 
 @triton.jit
@@ -62,9 +62,9 @@ def project_input(
         row, column, total = _nth_tile(index, SIZE)
         left = input_rows(x, row.to(tl.int32), batch)
         right = of_direction(weights.w_ih, direction) + column.to(tl.int64) * features
-        total = add_products(total, left, row < rows, 1, (right,), column < SIZE, 1, features, PIECE, FORM)
+        total = add_product(total, left, row < rows, 1, right, column < SIZE, 1, features, PIECE, FORM)
         at = projected + (row * FORM.directions + direction) * SIZE + column
-        tl.store(at, total[0], (row < rows) & (column < SIZE))
+        tl.store(at, total, (row < rows) & (column < SIZE))
 
 
 @triton.jit
@@ -76,10 +76,10 @@ def _input_gradient(
         row, column, total = _nth_tile(index, features)
         for direction in range(FORM.directions):
             left = d_pre + (row * FORM.directions + direction) * (FORM.all_slots * FORM.hidden)
-            right = (of_direction(weights.w_ih, direction) + column,)
+            right = of_direction(weights.w_ih, direction) + column
             depth: tl.constexpr = FORM.all_gates * FORM.hidden
-            total = add_products(total, left, row < rows, 1, right, column < features, features, depth, PIECE, FORM)
-        tl.store(dx + row * features + column, total[0], (row < rows) & (column < features))
+            total = add_product(total, left, row < rows, 1, right, column < features, features, depth, PIECE, FORM)
+        tl.store(dx + row * features + column, total, (row < rows) & (column < features))
 
 
 @triton.jit
@@ -96,17 +96,23 @@ def _input_weight_gradient(
     """d_pre^T @ x. Padding in x may hold NaN, so it is not read."""
     HEIGHT: tl.constexpr = FORM.all_gates * FORM.hidden
     STRIDE: tl.constexpr = FORM.directions * FORM.all_slots * FORM.hidden
+    onward = PIECE // batch * x.step_stride + PIECE % batch * x.sample_stride
     for index in tl.range(tl.program_id(0), _tile_count(HEIGHT, features), tl.num_programs(0), num_stages=1):
-        unit, column, zeros = _nth_tile(index, features)
-        total = zeros[0]
+        unit, column, total = _nth_tile(index, features)
+        k = tl.arange(0, PIECE)
+        left, sample, right = d_pre + unit + k[None, :] * STRIDE, k % batch, input_rows(x, k, batch)
         for start in range(0, rows, PIECE):
-            row = start + tl.arange(0, PIECE)
-            counts = row < rows
-            left = tl.load(d_pre + unit + row.to(tl.int64)[None, :] * STRIDE, (unit < HEIGHT) & counts[None, :], 0.0)
+            counts = k < rows - start
+            gradient = tl.load(left, (unit < HEIGHT) & counts[None, :], 0.0)
             if sequences.lengths is not None and sequences.offsets is None:
-                counts &= row // batch < tl.load(sequences.lengths + row % batch)
-            right = tl.load(input_rows(x, row, batch)[:, None] + column, counts[:, None] & (column < features), 0.0)
-            total = dot(left, right, total, FORM)
+                counts &= (start + k) // batch < tl.load(sequences.lengths + sample)
+            total = dot(
+                gradient, tl.load(right[:, None] + column, counts[:, None] & (column < features), 0.0), total, FORM
+            )
+            # Counting on takes a fraction of the instructions that dividing each row by the batch would.
+            left, sample = left + PIECE * STRIDE, sample + PIECE % batch
+            right += tl.where(sample < batch, onward, onward + x.step_stride - batch * x.sample_stride)
+            sample = tl.where(sample < batch, sample, sample - batch)
         tl.store(d_w_ih + unit * features + column, total, (unit < HEIGHT) & (column < features))
 
 
@@ -135,20 +141,18 @@ def _recurrent_weight_gradient(
             operand = direction * FORM.stages
             for k in tl.static_range(1, FORM.stages):
                 operand += (gate >= STAGES[k].first_gate).to(tl.int32)
-            right = (saved.operand + operand * FORM.width + column,)
-            total = add_products(
-                total, left, is_unit, STRIDE, right, is_column, FORM.stages * OUTPUT, rows, PIECE, FORM
-            )
+            right = saved.operand + operand * FORM.width + column
+            total = add_product(total, left, is_unit, STRIDE, right, is_column, FORM.stages * OUTPUT, rows, PIECE, FORM)
         else:  # the output of the step before, and for the first step the initial state
             step_rows, others = batch.to(tl.int64), rows - batch
             if y is not None:
                 later = left + (1 - direction) * step_rows * STRIDE
-                right = (y + direction * (step_rows * OUTPUT + FORM.width) + column,)
-                total = add_products(total, later, is_unit, STRIDE, right, is_column, OUTPUT, others, PIECE, FORM)
+                right = y + direction * (step_rows * OUTPUT + FORM.width) + column
+                total = add_product(total, later, is_unit, STRIDE, right, is_column, OUTPUT, others, PIECE, FORM)
             first, count = left + direction * others.to(tl.int64) * STRIDE, tl.where(is_given(initial), batch, 0)
-            right = (initial + direction * step_rows * FORM.width + column,)
-            total = add_products(total, first, is_unit, STRIDE, right, is_column, FORM.width, count, PIECE, FORM)
-        tl.store(d_w_hh + (gate * FORM.hidden + unit) * FORM.width + column, total[0], is_unit & is_column)
+            right = initial + direction * step_rows * FORM.width + column
+            total = add_product(total, first, is_unit, STRIDE, right, is_column, FORM.width, count, PIECE, FORM)
+        tl.store(d_w_hh + (gate * FORM.hidden + unit) * FORM.width + column, total, is_unit & is_column)
 
 
 @triton.jit
@@ -158,10 +162,10 @@ def _projection_weight_gradient(
     for index in tl.range(tl.program_id(0), _tile_count(FORM.width, FORM.hidden), tl.num_programs(0), num_stages=1):
         unit, column, total = _nth_tile(index, FORM.hidden)
         left, is_unit = gradients.projection + direction * FORM.width + unit, unit < FORM.width
-        right, is_column = (saved.unprojected + direction * FORM.hidden + column,), column < FORM.hidden
+        right, is_column = saved.unprojected + direction * FORM.hidden + column, column < FORM.hidden
         strides: tl.constexpr = (FORM.directions * FORM.width, FORM.directions * FORM.hidden)
-        total = add_products(total, left, is_unit, strides[0], right, is_column, strides[1], rows, PIECE, FORM)
-        tl.store(d_w_hr + unit * FORM.hidden + column, total[0], is_unit & is_column)
+        total = add_product(total, left, is_unit, strides[0], right, is_column, strides[1], rows, PIECE, FORM)
+        tl.store(d_w_hr + unit * FORM.hidden + column, total, is_unit & is_column)
 
 
 @triton.jit

@@ -5,53 +5,75 @@ import triton.language as tl
 
 from ..buffers import Input
 
+# Adds half of TF32's last place, so that the tensor cores, which drop the 13 bits below it, round to the nearest.
+# `cvt.rna.tf32` does the same with a predicate for each value, and a warp has too few of those to keep busy.
+_ADD_HALF_A_PLACE = tl.constexpr(
+    "{ .reg .b32 power; and.b32 power, $1, 0xFF800000; fma.rn.f32 $0, power, 0f3A000000, $1; }"
+)
+
 
 @triton.jit
 def _round_to_tf32(x: tl.tensor) -> tl.tensor:
-    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,f", [x], tl.float32, True, 1)
+    """Truncation alone is biased, and the bias would grow with every step."""
+    return tl.inline_asm_elementwise(_ADD_HALF_A_PLACE, "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def as_parts(x: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """What the tensor cores take for x. Exact float32 is the sum of two TF32 values, a large one and a small one."""
+    x = x.to(FORM.dtype)
+    if FORM.dtype != tl.float32:
+        parts = (x,)
+    elif FORM.exact:
+        large = (_round_to_tf32(x).to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+        parts = (large, x - large)
+    else:
+        parts = (_round_to_tf32(x),)
+    return parts
+
+
+@triton.jit
+def dot_parts(left: tl.tuple, right: tl.tuple, total: tl.tensor) -> tl.tensor:
+    if len(left) == 1:
+        total = tl.dot(left[0], right[0], total, input_precision="tf32")
+    else:
+        small = tl.dot(left[0], right[1], tl.dot(left[1], right[0], input_precision="tf32"), input_precision="tf32")
+        small = tl.where(small == small, small, 0.0)  # the small part of an infinity is NaN
+        total += tl.dot(left[0], right[0], small, input_precision="tf32")  # the tensor cores' own sum truncates
+    return total
 
 
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     """In the layer's type and precision, whatever the operands are stored in."""
-    left, right = left.to(FORM.dtype), right.to(FORM.dtype)
-    if FORM.dtype != tl.float32:
-        total = tl.dot(left, right, total)
-    elif FORM.exact:
-        total = tl.dot(left, right, total, input_precision="tf32x3")
-    else:  # the tensor cores truncate, and that bias would grow with every step
-        total = tl.dot(_round_to_tf32(left), _round_to_tf32(right), total, input_precision="tf32")
-    return total
+    return dot_parts(as_parts(left, FORM), as_parts(right, FORM), total)
 
 
 @triton.jit
-def add_products(
-    totals: tl.tuple,
+def add_product(
+    total: tl.tensor,
     left: tl.tensor,
     left_mask: tl.tensor,
     left_stride: tl.tensor,
-    rights: tl.tuple,
+    right: tl.tensor,
     right_mask: tl.tensor,
     right_stride: tl.tensor,
     depth: tl.tensor,
     PIECE: tl.constexpr,
     FORM: tl.constexpr,
-) -> tl.tuple:
-    """totals[n] + left @ rights[n].
+) -> tl.tensor:
+    """total + left @ right.
 
-    `left` points to [rows, 1] and each of `rights` to [1, columns]. The strides lead along the `depth` that is summed.
+    `left` points to [rows, 1] and `right` to [1, columns]. The strides lead along the `depth` that is summed.
     """
     k = tl.arange(0, PIECE)
-    left, rights = left + k[None, :] * left_stride, [right + k[:, None] * right_stride for right in rights]
+    left, right = left + k[None, :] * left_stride, right + k[:, None] * right_stride
     for start in range(0, depth, PIECE):
         within = k < depth - start
-        piece = tl.load(left, left_mask & within[None, :], 0.0)
-        updated = ()
-        for n in tl.static_range(len(rights)):
-            updated += (dot(piece, tl.load(rights[n], right_mask & within[:, None], 0.0), totals[n], FORM),)
-        totals = updated
-        left, rights = left + PIECE * left_stride, [at + PIECE * right_stride for at in rights]
-    return totals
+        pieces = tl.load(left, left_mask & within[None, :], 0.0), tl.load(right, right_mask & within[:, None], 0.0)
+        total = dot(pieces[0], pieces[1], total, FORM)
+        left, right = left + PIECE * left_stride, right + PIECE * right_stride
+    return total
 
 
 @triton.jit

@@ -19,74 +19,54 @@ from ..step.backward import (
     store_pre_gradients,
     store_vector_gradients,
 )
-from ..step.dot import add_products
 from ..step.tiles import (
     Tile,
+    add_each,
     is_given,
     load_each,
     load_state,
     load_vectors,
     locate,
-    of_direction,
     pointers,
+    recurrent_slots,
     store_state,
     time_of,
     zeros,
 )
-from .common import carried, nth_tile, tile_count, wait_for_all
+from .common import carried, nth_tile, tile_count
+from .matmul import multiply, set_up, store_operand, wait_for_operand
 from .transfer import carry_in, carry_out
 
 
 @triton.jit
-def _through_matrix(
-    total: tl.tensor,
-    buffer: tl.tensor,
-    SIZE: tl.constexpr,
-    matrix: tl.tensor,
-    DEPTH: tl.constexpr,
-    WIDTH: tl.constexpr,
-    tile: Tile,
-    row: tl.tensor,
-    valid: tl.tensor,
-    FORM: tl.constexpr,
-    TILING: tl.constexpr,
-) -> tl.tensor:
-    """total + buffer[the tile's rows, :DEPTH] @ matrix[:DEPTH, the tile's units]. A direction's row has SIZE values."""
-    rows = buffer + ((row + tile.sample) * FORM.directions + tile.direction) * SIZE
-    rights, within = (matrix + tile.unit,), tile.unit < WIDTH
-    return add_products((total,), rows, valid, 1, rights, within, WIDTH, DEPTH, TILING.depth, FORM)[0]
-
-
-@triton.jit
-def _operand_gradient(
+def _from_later_step(
     step: tl.tensor,
     steps: tl.tensor,
     batch: tl.tensor,
+    index: tl.tensor,
     tile: Tile,
     weights: Weights,
     sequences: Sequences,
-    gradients: Gradients,
+    scratch: tl.tensor,
     FORM: tl.constexpr,
-    TILING: tl.constexpr,
+    PRODUCTS: tl.constexpr,
 ) -> tl.tensor:
-    """d_pre @ W_hh[:, the tile's units], for the stage FORM at `step`. Zero past the last step."""
+    """The gradient of the output of `step` as the next step's operand, where -1 stands for the initial state."""
     total = zeros(tile, 1)[0]
-    if step < steps:
-        time = time_of(step, steps, tile, FORM)
-        place, valid = locate(tile, time, sequences, batch), time < tile.length
-        SIZE: tl.constexpr = FORM.all_slots * FORM.hidden
-        WHOLE: tl.constexpr = (2 * FORM.gates - FORM.slots) * FORM.hidden  # a split gate's recurrent part comes last
-        d_pre = gradients.pre + FORM.first_gate * FORM.hidden
-        w_hh = of_direction(weights.w_hh, tile.direction) + FORM.first_gate * FORM.hidden * FORM.width
-        total = _through_matrix(total, d_pre, SIZE, w_hh, WHOLE, FORM.width, tile, place.row, valid, FORM, TILING)
-        if FORM.slots > FORM.gates:
-            d_pre, w_hh = d_pre + WHOLE + FORM.hidden, w_hh + WHOLE * FORM.width
-            total = _through_matrix(
-                total, d_pre, SIZE, w_hh, FORM.hidden, FORM.width, tile, place.row, valid, FORM, TILING
-            )
-        if sequences.reset is not None and FORM.stage == 0:
-            total = tl.where(place.reset, 0.0, total)
+    if step + 1 < steps:
+        total = multiply(scratch, weights, step, batch, index, tile, FORM, PRODUCTS, 0)[0]
+        if sequences.reset is not None:
+            total = tl.where(locate(tile, time_of(step + 1, steps, tile, FORM), sequences, batch).reset, 0.0, total)
     return total
+
+
+@triton.jit
+def _no_sums(FORM: tl.constexpr, TILING: tl.constexpr) -> tl.tuple:
+    """Zeros for the gradients of a stage's pre-activations, then of the peepholes."""
+    sums = ()
+    for _ in tl.static_range(FORM.slots + FORM.peepholes):
+        sums += (tl.zeros((TILING.samples, TILING.units), tl.float32),)
+    return sums
 
 
 @triton.jit
@@ -99,46 +79,42 @@ def _undo_stage(
     saved: Saved,
     gradients: Gradients,
     scratch: tl.tensor,
+    sums: tl.tuple,
     STAGES: tl.constexpr,
     STAGE: tl.constexpr,
+    PRODUCTS: tl.constexpr,
     TILING: tl.constexpr,
-) -> None:
+) -> tl.tuple:
+    """Returns `sums`, with this step added: a block with one tile keeps the vectors' gradients until the last step."""
     FORM: tl.constexpr = STAGES[STAGE]
-    NEXT: tl.constexpr = STAGES[(STAGE + 1) % FORM.stages]
-    turn = (steps - step) * FORM.stages - 1 - FORM.stage
-    for index in tl.range(tl.program_id(0), tile_count(batch, FORM, TILING), tl.num_programs(0), num_stages=1):
+    OWN: tl.constexpr = len(PRODUCTS) - 1 - FORM.stage
+    NEXT: tl.constexpr = (OWN + 1) % len(PRODUCTS)
+    turn, tiles = (steps - step) * FORM.stages - 1 - FORM.stage, tile_count(batch, FORM, TILING)
+    has_several = tl.program_id(0) + tl.num_programs(0) < tiles
+    for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
         tile = nth_tile(index, sequences, steps, batch, FORM, TILING)
-        time = time_of(step, steps, tile, FORM)
-        place = locate(tile, time, sequences, batch)
+        place = locate(tile, time_of(step, steps, tile, FORM), sequences, batch)
         fetched = fetch(tile, place, sequences, saved, gradients, load_each, FORM)
         vectors = load_vectors(weights, tile.direction, tile.unit, FORM)
         d_state = load_state(carried(scratch, turn, batch, 0, FORM.states, FORM), tile, batch, None, FORM)
-        if FORM.projected:
-            w_hr, valid = of_direction(weights.w_hr, tile.direction), time < tile.length
-            d_first = zeros(tile, 1)[0]
-            d_first = _through_matrix(
-                d_first,
-                gradients.projection,
-                FORM.width,
-                w_hr,
-                FORM.width,
-                FORM.hidden,
-                tile,
-                place.row,
-                valid,
-                FORM,
-                TILING,
-            )
+        if OWN == 0:
+            d_first = _from_later_step(step, steps, batch, index, tile, weights, sequences, scratch, FORM, PRODUCTS)
         else:
-            later = step + 1 if NEXT.stage == 0 else step
-            d_first = _operand_gradient(later, steps, batch, tile, weights, sequences, gradients, NEXT, TILING)
+            d_first = multiply(scratch, weights, step, batch, index, tile, FORM, PRODUCTS, OWN)[0]
         d_pre, d_peep, d_state = step_backward(
             fetched, vectors, add_to(d_state, 0, d_first), tile, place, sequences, FORM
         )
+        operand = recurrent_slots(d_pre, FORM)
+        store_operand(operand, scratch, step - 1 if NEXT == 0 else step, batch, tile, FORM, PRODUCTS, NEXT)
         store_pre_gradients(d_pre, tile, place, gradients, FORM)
-        if gradients.vectors is not None:
-            store_vector_gradients(d_pre, d_peep, tile, gradients, step < steps - 1, FORM)
         store_state(carried(scratch, turn + 1, batch, 0, FORM.states, FORM), d_state, tile, batch, None, FORM)
+        if gradients.vectors is not None:
+            sums = add_each(sums, d_pre + d_peep)
+            if has_several | (step == 0):
+                stored_before = has_several & (step < steps - 1)
+                store_vector_gradients(sums[: FORM.slots], sums[FORM.slots :], tile, gradients, stored_before, FORM)
+                sums = _no_sums(FORM, TILING)
+    return sums
 
 
 @triton.jit
@@ -152,6 +128,7 @@ def _undo_projection(
     scratch: tl.tensor,
     FORM: tl.constexpr,
     PROJECTION: tl.constexpr,
+    PRODUCTS: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
     """Stores the whole gradient of the step's output. Padding passes the state's gradient on to the step before."""
@@ -162,8 +139,9 @@ def _undo_projection(
         at = output_gradient_pointers(tile, place, sequences, gradients, PROJECTION)
         dy = tl.load(at, place.active & is_given(gradients.y), 0.0)
         d_state = load_state(carried(scratch, turn, batch, FORM.states, 1, FORM), tile, batch, None, PROJECTION)[0]
-        d_state += _operand_gradient(step + 1, steps, batch, tile, weights, sequences, gradients, FORM, TILING)
+        d_state += _from_later_step(step, steps, batch, index, tile, weights, sequences, scratch, FORM, PRODUCTS)
         whole = tl.where(place.active, d_state + dy, 0.0)
+        store_operand((whole,), scratch, step, batch, tile, PROJECTION, PRODUCTS, 1)
         tl.store(pointers(gradients.projection, place.row, tile, 1, PROJECTION), whole, place.exists)
         passed = (tl.where(place.active, 0.0, d_state),)
         store_state(carried(scratch, turn + 1, batch, FORM.states, 1, FORM), passed, tile, batch, None, PROJECTION)
@@ -182,30 +160,46 @@ def streamed_backward(
     scratch: tl.tensor,
     STAGES: tl.constexpr,
     PROJECTION: tl.constexpr,
+    PRODUCTS: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
     """The grid is that of `streamed_forward`."""
     FORM: tl.constexpr = STAGES[0]
+    for k in tl.static_range(len(PRODUCTS)):
+        set_up(scratch, weights, batch, FORM, PRODUCTS, k)
     carry_in(d_final, scratch, sequences, steps, batch, FORM, PROJECTION, TILING)
     tl.debug_barrier()  # enough: a block reads only its own tiles of the carried gradients
-    waits = 0
+    waits, sums = 0, ()
+    for k in tl.static_range(FORM.stages):
+        sums += (_no_sums(tl.constexpr(STAGES[k]), TILING),)
     for done in tl.range(steps, num_stages=1):  # a pipelined loop would load a step's operand before the wait for it
-        step = steps - 1 - done
+        step, updated = steps - 1 - done, ()
+        if done > 0:
+            waits = wait_for_operand(scratch, waits, weights, step, batch, FORM, PRODUCTS, 0, TILING)
         if FORM.projected:
-            _undo_projection(step, steps, batch, weights, sequences, gradients, scratch, FORM, PROJECTION, TILING)
-            waits = wait_for_all(scratch, waits)
+            _undo_projection(
+                step, steps, batch, weights, sequences, gradients, scratch, FORM, PROJECTION, PRODUCTS, TILING
+            )
         for k in tl.static_range(FORM.stages - 1, -1, -1):
-            _undo_stage(step, steps, batch, weights, sequences, saved, gradients, scratch, STAGES, k, TILING)
-            waits = wait_for_all(scratch, waits)
+            if k < len(PRODUCTS) - 1:
+                waits = wait_for_operand(
+                    scratch, waits, weights, step, batch, FORM, PRODUCTS, len(PRODUCTS) - 1 - k, TILING
+                )
+            of_stage = _undo_stage(
+                step, steps, batch, weights, sequences, saved, gradients, scratch, sums[k], STAGES, k, PRODUCTS, TILING
+            )
+            updated = (of_stage,) + updated
+        sums = updated
 
     if is_given(d_initial[0]):
+        wait_for_operand(scratch, waits, weights, -1, batch, FORM, PRODUCTS, 0, TILING)
         last = carried(scratch, steps * FORM.stages, batch, 0, len(d_initial), FORM)
         OPERAND: tl.constexpr = PROJECTION if FORM.projected else FORM
         passed = carried(scratch, steps, batch, FORM.states, 1, FORM) if FORM.projected else last[:1]
         for index in tl.range(tl.program_id(0), tile_count(batch, OPERAND, TILING), tl.num_programs(0), num_stages=1):
             tile = nth_tile(index, sequences, steps, batch, OPERAND, TILING)
             d_first = load_state(passed, tile, batch, None, OPERAND)[0]
-            d_first += _operand_gradient(0, steps, batch, tile, weights, sequences, gradients, FORM, TILING)
+            d_first += _from_later_step(-1, steps, batch, index, tile, weights, sequences, scratch, FORM, PRODUCTS)
             store_state(d_initial[:1], (d_first,), tile, batch, sequences.order, OPERAND)
         if len(d_initial) > 1:
             carry_out(d_initial[1:], last[1:], sequences, steps, batch, FORM, TILING)

@@ -39,13 +39,46 @@ def tile_count(batch: tl.tensor, FORM: tl.constexpr, TILING: tl.constexpr) -> tl
 
 
 @triton.jit
+def _first_unit(index: tl.tensor, WIDTH: tl.constexpr, UNITS: tl.constexpr) -> tl.tensor:
+    return index % ((WIDTH + UNITS - 1) // UNITS) * UNITS
+
+
+@triton.jit
 def nth_tile(
     index: tl.tensor, sequences: Sequences, steps: tl.tensor, batch: tl.tensor, FORM: tl.constexpr, TILING: tl.constexpr
 ) -> Tile:
     across: tl.constexpr = (FORM.hidden + TILING.units - 1) // TILING.units
-    first, unit0 = index // across * TILING.samples, index % across * TILING.units
+    first, unit0 = index // across * TILING.samples, _first_unit(index, FORM.hidden, TILING.units)
     sample, unit = tl.arange(0, TILING.samples)[:, None], unit0 + tl.arange(0, TILING.units)[None, :]
     return make_tile(tl.program_id(1), first, sample, unit, sequences, steps, batch, FORM)
+
+
+@triton.constexpr_function
+def _halvings(gates: int) -> int:
+    return (gates - 1).bit_length()
+
+
+@triton.jit
+def gate_lines(index: tl.tensor, UNITS: tl.constexpr, GATES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """The lines of a [GATES * WIDTH, depth] matrix that the nth tile needs, as [1, columns], and which of them exist.
+
+    All gates go into one dot, a unit's side by side: of several narrow dots, Triton has every warp compute the whole.
+    """
+    PADDED: tl.constexpr = 1 << _halvings(GATES)
+    column = tl.arange(0, UNITS * PADDED)[None, :]
+    first, gate, unit = _first_unit(index, WIDTH, UNITS), column % PADDED, column // PADDED
+    # Added in 64 bits, a thread's lines are constant distances apart, and share one address register.
+    return first.to(tl.int64) + (gate * WIDTH + unit), (gate < GATES) & (unit < WIDTH - first)
+
+
+@triton.jit
+def by_gate(total: tl.tensor, GATES: tl.constexpr) -> tl.tuple:
+    """From a product with `gate_lines`, a [samples, units] tensor for each gate."""
+    parts = (total,)
+    for _ in tl.static_range(_halvings(GATES)):
+        pairs = [tl.split(tl.reshape(part, (part.shape[0], part.shape[1] // 2, 2))) for part in parts]
+        parts = [pair[0] for pair in pairs] + [pair[1] for pair in pairs]
+    return parts[:GATES]
 
 
 @triton.jit

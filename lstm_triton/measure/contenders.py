@@ -1,7 +1,6 @@
 """The ways of running a workload that are timed against each other."""
 
 import copy
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -10,7 +9,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_map
 
-from .. import GRU, convert, explain, use_backend
+from .. import GRU, convert, use_backend
+from ..backend import fused
+from ..explanation import prepare_call
+from ..runtime.routing import available_route
 from .accuracy import evaluate, map_floats, named_floats, tolerance_for, upstream_gradients
 from .timing import Step
 from .workload import Workload
@@ -127,11 +129,8 @@ class OnKernels(Contender):
 
 def _passes_over_kernels(ours: Contender) -> bool:
     """Whether the call goes to cuDNN although the kernels could run it."""
-    if explain(ours.module, *ours.args, **ours.kwargs).path != "aten":
-        return False
-    with suppress(RuntimeError), use_backend("triton"):
-        return explain(ours.module, *ours.args, **ours.kwargs).plan is not None
-    return False
+    prepared, call = prepare_call(ours.module, *ours.args, **ours.kwargs)
+    return prepared.route.backend is not fused and available_route(call.signature).backend is fused
 
 
 def _our_module(workload: Workload, stock: nn.Module) -> nn.Module:
