@@ -23,7 +23,6 @@ def _resident_variants(default: Resident, signature: Signature, batch: int) -> I
     if default.blocks == 1:
         for samples in (2, 4, 8):
             yield f"{samples} samples", default._replace(samples=samples)
-        yield "2 backward splits", default._replace(backward_splits=2)
         return
     for units in rules.fitting_units(signature.cell, signature.hidden):
         yield f"{units} units", rules.shared_tiling(signature.hidden, units, default.tiles)

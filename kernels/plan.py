@@ -85,6 +85,8 @@ def resident_tilings(cell: Cell, hidden: int) -> list[Resident]:
 
 def resident_plan(tiling: Resident, batch: int, directions: int, sms: int) -> Plan | None:
     """Blocks that wait for each other must all be running, and eight warps take a whole SM's registers."""
+    if tiling.blocks == 1:  # none waits for another
+        return Plan(tiling, (cdiv(batch, tiling.samples), directions), "W_hh fits in the registers of 1 block")
     room = sms * (WARPS // tiling.warps) // (tiling.blocks * directions)
     if not room:
         return None
@@ -94,7 +96,17 @@ def resident_plan(tiling: Resident, batch: int, directions: int, sms: int) -> Pl
     return Plan(tiling, (groups * tiling.blocks, directions), reason)
 
 
+def _one_block(cell: Cell, hidden: int, batch: int, directions: int, sms: int) -> Plan | None:
+    """With the fewest samples in a block that let the whole batch run at once, or else the most."""
+    for tiling in resident_tilings(cell, hidden):
+        if cdiv(batch, tiling.samples) * directions <= sms * (WARPS // tiling.warps):
+            break
+    return resident_plan(tiling, batch, directions, sms)
+
+
 def _resident(cell: Cell, hidden: int, batch: int, directions: int, sms: int) -> Plan | None:
+    if hidden <= CHUNK:
+        return _one_block(cell, hidden, batch, directions, sms)
     for together in range(directions, 0, -1):
         plan = None
         for tiling in resident_tilings(cell, hidden):

@@ -75,10 +75,16 @@ class Kernel:
     """A kernel compiled for the current device. Its compile-time arguments come last, and `launch` leaves them out."""
 
     def __init__(
-        self, function: Any, types: tuple[Any, ...], constants: tuple[Any, ...], warps: int, cooperative: bool = False
+        self,
+        function: Any,
+        types: tuple[Any, ...],
+        constants: tuple[Any, ...],
+        warps: int,
+        cooperative: bool = False,
+        all_registers: bool = False,
     ) -> None:
         options = {"num_warps": warps, "launch_cooperative_grid": cooperative, "enable_fp_fusion": True}
-        if cooperative:  # a block has its SM to itself, so ptxas must not spill to make room for a second
+        if cooperative or all_registers:  # ptxas must not spill to make room for blocks that no plan counts on
             options["maxnreg"] = 255
         try:
             self.compiled = function.warmup(*types, *constants, grid=(1,), **options)

@@ -6,6 +6,7 @@ import triton
 from support import ON_GPU, check, make, sequence, state
 
 from bench.dry_run import dry_run, recorded_launches
+from bench.loop_model import estimate
 from bench.sass import resources
 from lstm_triton.measure.accuracy import evaluate, rnn_tf32
 
@@ -69,6 +70,9 @@ def test_no_kernel_has_an_asynchronous_matrix_instruction(architecture, steps):
     [
         ("lstm", 128, 2000, "tf32"),
         ("lstm", 127, 2000, "float16"),
+        ("lstm", 128, 500, "tf32"),
+        ("gru", 128, 2000, "tf32"),
+        ("lstm", 64, 4000, "tf32"),
         ("lstm", 192, 500, "tf32"),
         ("lstm", 255, 500, "tf32"),
         ("lstm", 500, 1, "float16"),
@@ -92,7 +96,25 @@ def test_no_spills_on_hopper(architecture, kind, hidden, batch, precision):
 def test_options_that_are_off_cost_nothing(architecture):
     """The plain loop holds exactly the memory traffic, activations and barriers that the equations need."""
     forward, backward = (resources(kernel).mix for kernel in compiled("lstm", 128, 2000))
-    assert [forward[name] for name in ("LDG", "STG", "MUFU", "BAR", "SEL", "FSEL")] == [4, 6, 32, 2, 0, 0]
-    assert [backward[name] for name in ("LDG", "STG", "MUFU", "BAR", "SEL")] == [6, 4, 48, 2, 0]
+    assert [forward[name] for name in ("LDG", "STG", "MUFU", "BAR", "FSEL")] == [8, 12, 32, 1, 0]
+    assert [backward[name] for name in ("LDG", "STG", "MUFU", "BAR", "SEL")] == [6, 4, 48, 1, 0]
     extras = {"reset": torch.zeros(2, 2000, dtype=torch.bool), "trace": True}
-    assert resources(compiled("lstm", 128, 2000, extras=extras)[0]).mix["STG"] == 12
+    assert resources(compiled("lstm", 128, 2000, extras=extras)[0]).mix["STG"] == 24
+
+
+@pytest.mark.parametrize("architecture", [90], indirect=True)
+@pytest.mark.parametrize(
+    "kind, hidden, batch, precision, most_cycles",
+    [
+        ("lstm", 128, 32, "tf32", (880, 1200)),  # 800 but for the scaling of h, which is in series with the product
+        ("lstm", 128, 32, "float16", (800, 1200)),
+        ("lstm", 95, 32, "tf32", (800, 1200)),
+        ("lstm", 40, 32, "bfloat16", (800, 1200)),
+        ("gru", 128, 32, "tf32", (800, 1200)),
+        ("gru", 128, 32, "bfloat16", (800, 1200)),
+    ],
+)
+def test_a_step_in_one_block_is_short_by_the_model(architecture, kind, hidden, batch, precision, most_cycles):
+    for kernel, limit in zip(compiled(kind, hidden, batch, precision), most_cycles, strict=True):
+        found = estimate(kernel)
+        assert resources(kernel).mix["BAR"] == 1 and found.cycles <= limit, f"{found}\n{found.trace(12)}"

@@ -55,6 +55,9 @@ def test_against_torch_nn_itself():
         ("lstm", "tf32", 128, 3, 132, (1, 128, 2, 1)),
         ("lstm", "bfloat16", 128, 7, 4, (1, 128, 4, 1)),
         ("lstm", "tf32", 101, 21, 2, (1, 128, 8, 1)),
+        ("gru", "float16", 65, 7, 4, (1, 128, 4, 1)),
+        ("peephole", "tf32", 17, 9, 1, (1, 32, 4, 1)),
+        ("lstm", "tf32", 70, 9, 1, (1, 128, 8, 1)),
         ("lstm", "tf32", 129, 9, 132, (5, 32, 8, 1)),
         ("lstm", "float16", 192, 11, 12, (3, 64, 8, 1)),
         ("lstm", "tf32", 250, 37, 8, (4, 64, 8, 2)),
@@ -73,6 +76,20 @@ def test_resident_plans(kind, precision, hidden, batch, sms, expected, few_sms, 
     assert (tiling.blocks, tiling.units, tiling.samples, tiling.tiles) == expected
     check(module, precision, x, state(module, batch))
     assert launches == ["resident_forward", "resident_backward"]
+
+
+@pytest.mark.parametrize("form", ["lengths", "packed", "reset"])
+@pytest.mark.parametrize("kind, precision, batch, samples", [("gru", "float16", 7, 4), ("lstm", "tf32", 19, 8)])
+def test_sequences_with_more_samples_in_a_block(kind, precision, batch, samples, form, few_sms):
+    few_sms(1 if form == "reset" else 2)
+    module = make(kind, 40, precision, bidirectional=form != "reset")
+    x, lengths, extras = sequence(module, 6, batch), torch.arange(batch) % 6 + 1, {"trace": True}
+    assert lstm_triton.explain(module, x).plan.tiling.samples == samples
+    if form == "lengths":
+        extras["lengths"] = lengths * (torch.arange(batch) >= samples)  # one block has nothing to do
+    elif form == "reset":
+        extras["reset"] = torch.rand(6, batch) < 0.3
+    check(module, precision, pack(module, x, lengths) if form == "packed" else x, state(module, batch), **extras)
 
 
 def test_the_widest_resident_layer(launches):

@@ -75,6 +75,20 @@ def test_states_outside_float16(scale):
     check(module, "tf32", sequence(module, 3, 2) * scale, state(module, 2) * scale)
 
 
+@pytest.mark.parametrize("batch", [2, 16, 32])
+def test_units_and_samples_of_very_different_sizes(batch, few_sms):
+    """Each 16 units of each sample get a scale of their own, and 2^-26 is too small a ratio for float16."""
+    few_sms(2)
+    module = make("relu", 40, bias=False)
+    with torch.no_grad():
+        module.weight_hh_l0.copy_(torch.eye(40))
+    units, samples = 2.0 ** (-13 * (torch.arange(40) // 16)), 1e10 ** (torch.arange(batch) % 5 - 2.0)
+    h0 = ((1 + torch.rand(1, batch, 40)) * units * samples[:, None]).to(DEVICE)
+    with rnn_tf32(True), torch.no_grad():
+        h_n = module(torch.zeros_like(sequence(module, 3, batch)), h0)[1]
+    torch.testing.assert_close(h_n, h0, rtol=2**-11, atol=0)
+
+
 def test_weights_outside_float16():
     module = make("tanh", 20, bidirectional=True)
     with torch.no_grad():

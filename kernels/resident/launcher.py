@@ -9,6 +9,8 @@ from ..triton_internals import INT32, Constants, Kernel
 from .backward import resident_backward
 from .exchange import CHUNK_VALUES
 from .forward import resident_forward
+from .one_block import backward as one_block_backward
+from .one_block import forward as one_block_forward
 
 
 class ResidentLoops:
@@ -18,17 +20,20 @@ class ResidentLoops:
     def _compile(self, function: Any, *arguments: Any) -> Kernel:
         t, shared = self.types, self.tiling.blocks > 1
         types = (INT32, INT32, *arguments, t.scratch if shared else None)
-        return Kernel(function, types, (t.stages[0], Constants(self.tiling)), self.tiling.warps, cooperative=shared)
+        constants = (t.stages[0], Constants(self.tiling))
+        return Kernel(function, types, constants, self.tiling.warps, cooperative=shared, all_registers=True)
 
     @cached_property
     def forward_kernel(self) -> Kernel:
         t = self.types
-        return self._compile(resident_forward, t.rows, t.weights, t.sequences, t.states, t.states, t.outputs, t.saved)
+        function = one_block_forward.resident_forward if self.tiling.blocks == 1 else resident_forward
+        return self._compile(function, t.rows, t.weights, t.sequences, t.states, t.states, t.outputs, t.saved)
 
     @cached_property
     def backward_kernel(self) -> Kernel:
         t = self.types
-        return self._compile(resident_backward, t.weights, t.sequences, t.states, t.states, t.saved, t.gradients)
+        function = one_block_backward.resident_backward if self.tiling.blocks == 1 else resident_backward
+        return self._compile(function, t.weights, t.sequences, t.states, t.states, t.saved, t.gradients)
 
     def scratch_words(self, plan: Plan, batch: int, backward: bool) -> tuple[int, int]:
         """The mailboxes, all of which must start as zeros. Backward, each block has a message of its own."""

@@ -1,0 +1,142 @@
+"""A block's samples and steps, and reading ahead of them."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ....call import Sequences
+from ...step.tiles import Place, Tile, locate, make_tile, time_of
+from ..common import indices
+from .layouts import neighbours
+
+
+@gluon.jit
+def own_tile(
+    layout: gl.constexpr,
+    sequences: Sequences,
+    steps: gl.tensor,
+    batch: gl.tensor,
+    FORM: gl.constexpr,
+    TILING: gl.constexpr,
+) -> gl.tuple:
+    """The block's tile, and the number of steps that any of its samples needs. The grid is (tiles, directions)."""
+    sample, unit = indices(TILING.samples, TILING.units, layout)
+    direction = gl.program_id(1) if FORM.directions == 2 else gl.to_tensor(0)
+    tile = make_tile(direction, gl.program_id(0) * TILING.samples, sample, unit, sequences, steps, batch, FORM)
+    if sequences.lengths is not None:
+        steps = gl.maximum(gl.max(gl.max(tile.length, 1), 0), 1)  # so that there is a step to read ahead
+        # The same in every lane already, but only this tells ptxas, which then knows that the loop cannot diverge.
+        steps = gl.inline_asm_elementwise("redux.sync.max.s32 $0, $1, 0xFFFFFFFF;", "=r,r", [steps], gl.int32, False, 1)
+    return tile, steps
+
+
+@gluon.jit
+def place_of(
+    step: gl.tensor, needed: gl.tensor, tile: Tile, sequences: Sequences, batch: gl.tensor, FORM: gl.constexpr
+) -> Place:
+    return locate(tile, time_of(step, needed, tile, FORM), sequences, batch)
+
+
+@gluon.jit
+def _place_from(
+    place: Place,
+    step: gl.tensor,
+    DISTANCE: gl.constexpr,
+    needed: gl.tensor,
+    tile: Tile,
+    sequences: Sequences,
+    batch: gl.tensor,
+    FORM: gl.constexpr,
+) -> Place:
+    """DISTANCE steps on from `place`, which is that of `step`. Beyond either end there is nothing to read or write."""
+    step += DISTANCE
+    is_step = (step >= 0) & (step < needed)
+    found = place_of(gl.where(is_step, step, 0), needed, tile, sequences, batch, FORM)
+    time, row = found.time, found.row
+    if sequences.offsets is None:  # so that the compiler advances each address by a sum, without 64-bit products
+        later = gl.where(tile.direction == 0, DISTANCE, -DISTANCE).to(gl.int64)
+        time, row = place.time + later, place.row + later * batch
+    return Place(time, row, found.exists & is_step, found.active & is_step, found.reset)
+
+
+@gluon.jit
+def places_ahead(
+    place: Place,
+    step: gl.tensor,
+    SIGN: gl.constexpr,
+    needed: gl.tensor,
+    tile: Tile,
+    sequences: Sequences,
+    batch: gl.tensor,
+    FORM: gl.constexpr,
+    TILING: gl.constexpr,
+) -> gl.tuple:
+    """The places that `step` loads from and prefetches, in a loop that counts in steps of SIGN."""
+    coming = _place_from(place, step, SIGN, needed, tile, sequences, batch, FORM)
+    return coming, _place_from(place, step, SIGN * (1 + TILING.ahead), needed, tile, sequences, batch, FORM)
+
+
+@gluon.jit
+def look_ahead(
+    known: gl.tuple,
+    place: Place,
+    step: gl.tensor,
+    SIGN: gl.constexpr,
+    needed: gl.tensor,
+    tile: Tile,
+    sequences: Sequences,
+    batch: gl.tensor,
+    FORM: gl.constexpr,
+    TILING: gl.constexpr,
+) -> gl.tuple:
+    """`places_ahead`, and the next step's `known`. Packed rows are read from memory, so they are found a step early."""
+    if sequences.offsets is None:
+        coming, soon = places_ahead(place, step, SIGN, needed, tile, sequences, batch, FORM, TILING)
+    else:
+        coming, soon = known
+        known = places_ahead(coming, step + SIGN, SIGN, needed, tile, sequences, batch, FORM, TILING)
+    return coming, soon, known
+
+
+@gluon.constexpr_function
+def _prefetch_pack(units: int, bits: int) -> int:
+    """How many of a thread's units need only one prefetch, if their addresses are `bits` apart. A sector has 256."""
+    return max(pack for pack in (1, 2, 4) if pack == 1 or (pack <= units and pack * bits <= 256))
+
+
+@gluon.constexpr_function
+def _prefetch_ptx(pack: int) -> tuple[str, str]:
+    ptx = f"{{ .reg .pred p; setp.ne.b32 p, ${2 * pack}, 0; @p prefetch.global.L2 [${pack}]; }}"
+    return ptx, ",".join(["=r"] * pack + ["l"] * pack + ["r"] * pack)
+
+
+@gluon.jit
+def prefetch(first_column: gl.tensor, COLUMNS: gl.constexpr, tile: Tile, mask: gl.tensor) -> None:
+    """Brings all the columns as far as L2. The units spread out over the row, so one instruction often covers it."""
+    BITS: gl.constexpr = COLUMNS * first_column.dtype.element_ty.primitive_bitwidth
+    PACK: gl.constexpr = _prefetch_pack(neighbours(first_column.type.layout), BITS)
+    operands = [first_column + tile.unit * (COLUMNS - 1), mask.to(gl.int32)]
+    gl.inline_asm_elementwise(_prefetch_ptx(PACK)[0], _prefetch_ptx(PACK)[1], operands, gl.int32, False, PACK)
+
+
+@gluon.jit
+def set_aside(loaded: gl.tuple) -> gl.tuple:
+    """Values that are on their way from memory, for `take_up` in the next step.
+
+    A lone 16-bit value gets a whole register. The compiler would pack two into one, and wait for them to do so.
+    """
+    kept = ()
+    for k in gl.static_range(len(loaded)):
+        value = loaded[k]
+        if value.dtype.primitive_bitwidth == 16 and neighbours(value.type.layout) == 1:
+            value = gl.inline_asm_elementwise("cvt.u32.u16 $0, $1;", "=r,h", [value], gl.int32, True, 1)
+        kept += (value,)
+    return kept
+
+
+@gluon.jit
+def take_up(kept: gl.tuple, like: gl.tuple) -> gl.tuple:
+    """In the types of `like`."""
+    values = ()
+    for k in gl.static_range(len(kept)):
+        values += (kept[k].to(gl.int16).to(like[k].dtype, bitcast=True) if kept[k].dtype == gl.int32 else kept[k],)
+    return values
