@@ -19,8 +19,8 @@ from lstm_triton.measure.workload import Workload
 
 def _resident_variants(default: Resident, signature: Signature, batch: int) -> Iterator[tuple[str, Resident]]:
     """Each differs from the default in one decision."""
-    yield "no prefetch", default._replace(ahead=0)
     if default.blocks == 1:
+        yield "no prefetch", default._replace(ahead=0)
         for samples in (2, 4, 8):
             yield f"{samples} samples", default._replace(samples=samples)
         return

@@ -23,11 +23,10 @@ class Resident(NamedTuple):
     chunks: int  # the width, padded, is chunks * chunk
     chunk: int
     warps: int
-    forward_splits: int  # warps that share a dot product
-    backward_splits: int
+    splits: int = 1  # warps that share a forward dot product
     directions_in_turn: bool = False  # the device holds only one at a time
     early: bool = False  # a block starts reading the next tile's message before it works on this one
-    ahead: int = 3  # steps between the prefetch of a row and its use: enough to cover a read from HBM
+    ahead: int = 3  # in one block, steps between the prefetch of a row and its use: enough to cover a read from HBM
 
 
 class Streamed(NamedTuple):
@@ -80,8 +79,8 @@ def cdiv(a: int, b: int) -> int:
 
 
 def shared_tiling(hidden: int, units: int, tiles: int) -> Resident:
-    sizes = cdiv(hidden, units), units, 8, tiles, cdiv(hidden, CHUNK), CHUNK, WARPS, CHUNK // units, 1
-    return Resident(*sizes, early=tiles > 2)
+    sizes = cdiv(hidden, units), units, 8, tiles, cdiv(hidden, CHUNK), CHUNK, WARPS, CHUNK // units
+    return Resident(*sizes, early=tiles > 1)
 
 
 def fitting_units(cell: Cell, hidden: int) -> list[int]:
@@ -98,22 +97,22 @@ def resident_tilings(cell: Cell, hidden: int) -> list[Resident]:
         warps = units // 16
         # Fewer samples in a block spread the activations over more SMs. Peepholes leave no registers for eight.
         sizes = (2, 4) if cell.peepholes else (2, 4, 8)
-        return [Resident(1, units, samples, 1, 1, units, warps, 1, min(4, warps)) for samples in sizes]
+        return [Resident(1, units, samples, 1, 1, units, warps) for samples in sizes]
     if hidden > WIDEST or not (fitting := fitting_units(cell, hidden)):
         return []
-    return [shared_tiling(hidden, units, 1) for units in fitting[-2:]] + [shared_tiling(hidden, fitting[-1], 2)]
+    return [shared_tiling(hidden, units, 1) for units in fitting] + [shared_tiling(hidden, fitting[-1], 2)]
 
 
 def resident_plan(tiling: Resident, batch: int, directions: int, sms: int) -> Plan | None:
     """Blocks that wait for each other must all be running, and eight warps take a whole SM's registers."""
     if tiling.blocks == 1:  # none waits for another
         return Plan(tiling, (cdiv(batch, tiling.samples), directions), "W_hh fits in the registers of 1 block")
-    room = sms * (WARPS // tiling.warps) // (tiling.blocks * directions)
+    room = sms // (tiling.blocks * directions)
     if not room:
         return None
     wanted = cdiv(batch, tiling.samples * tiling.tiles)
     groups = cdiv(wanted, cdiv(wanted, room))  # the fewest that need no extra round
-    reason = f"W_hh fits in the registers of {tiling.blocks} block{'s' * (tiling.blocks > 1)}"
+    reason = f"W_hh fits in the registers of {tiling.blocks} blocks"
     return Plan(tiling, (groups * tiling.blocks, directions), reason)
 
 

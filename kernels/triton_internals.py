@@ -13,6 +13,8 @@ import torch
 import triton
 import triton.language as tl
 from triton import knobs
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.runtime import driver
 
 from ..call import KernelError
@@ -20,6 +22,13 @@ from ..call import KernelError
 # Stand-ins for sizes: Triton takes an integer's type from its value, and specialises on 1 and on multiples of 16.
 INT32, INT64 = 3, 2**32 + 3
 _hooks = knobs.runtime
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # Triton 3.6 has only the second name
+
+
+@gluon.jit
+def keep_alive(allocation: gl.shared_memory_descriptor) -> None:
+    """Counts as a use of this shared memory, so that the compiler gives it to nothing else until here."""
+    allocation._keep_alive()
 
 
 def active_driver() -> Any:

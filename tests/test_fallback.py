@@ -59,8 +59,8 @@ def break_cublas(monkeypatch):
 
 
 FAULTS = {
-    "forward": lambda patch: break_kernel(patch, "resident.forward", "resident_forward"),
-    "backward": lambda patch: break_kernel(patch, "resident.backward", "resident_backward"),
+    "forward": lambda patch: break_kernel(patch, "resident.one_block.forward", "resident_forward"),
+    "backward": lambda patch: break_kernel(patch, "resident.one_block.backward", "resident_backward"),
     "gradients": lambda patch: break_kernel(patch, "products.small", "parameter_gradients"),
     "launch": break_launch,
     "import": break_import,

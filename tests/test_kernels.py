@@ -60,14 +60,15 @@ def test_against_torch_nn_itself():
         ("gru", "float16", 65, 7, 4, (1, 128, 4, 1)),
         ("peephole", "tf32", 17, 9, 1, (1, 32, 4, 1)),
         ("lstm", "tf32", 70, 9, 1, (1, 128, 8, 1)),
-        ("lstm", "tf32", 129, 9, 132, (5, 32, 8, 1)),
+        ("lstm", "tf32", 129, 9, 132, (9, 16, 8, 1)),
+        ("gru", "tf32", 129, 9, 20, (5, 32, 8, 1)),
         ("lstm", "float16", 192, 11, 12, (3, 64, 8, 1)),
         ("lstm", "tf32", 250, 37, 8, (4, 64, 8, 2)),
         ("lstm", "tf32", 650, 2, 41, (41, 16, 8, 1)),
         ("lstm", "bfloat16", 513, 33, 33, (33, 16, 8, 2)),
         ("peephole", "tf32", 130, 9, 10, (5, 32, 8, 2)),
         ("gru", "tf32", 384, 9, 12, (6, 64, 8, 2)),
-        ("tanh", "bfloat16", 300, 3, 132, (10, 32, 8, 1)),
+        ("tanh", "bfloat16", 300, 3, 132, (19, 16, 8, 1)),
     ],
 )
 def test_resident_plans(kind, precision, hidden, batch, sms, expected, few_sms, launches):

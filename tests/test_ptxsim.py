@@ -210,6 +210,7 @@ def run_asm(asm, words):
         ("redux.sync.and.b32 $0, $1, -1;", [3, 6], [2, 2]),
         ("redux.sync.max.u32 $0, $1, -1;", [1, 0x80000000], [0x80000000] * 2),
         ("fma.rn.f16x2 $0, $1, $1, $1;", [0x3C004000], [0x40004600]),
+        ("min.relu.s32 $0, $1, 5;", [0xFFFFFFFE, 3, 9], [0, 3, 5]),
         ("set.gt.u32.u32 $0, $1, 1;", [1, 2], [0, 0xFFFFFFFF]),
         ("set.gt.f32.s32 $0, $1, 1;", [1, 2], [0, 0x3F800000]),
         ("set.eq.u32.f16x2 $0, $1, $1;", [0x7FFF3C00], [0xFFFF]),
@@ -228,7 +229,7 @@ def run_asm(asm, words):
     ],
 )
 def test_instruction(asm, words, expected):
-    if "cvt.rn.tf32" in asm and triton.runtime.driver.active.arch < 90:
+    if ("cvt.rn.tf32" in asm or "relu" in asm) and triton.runtime.driver.active.arch < 90:
         pytest.skip("new in sm_90")
     assert run_asm(asm, words) == expected
 

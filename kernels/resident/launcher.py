@@ -6,11 +6,11 @@ from typing import Any
 from ..plan import Plan, Resident
 from ..step.arguments import Types
 from ..triton_internals import INT32, Constants, Kernel
-from .backward import resident_backward
-from .exchange import CHUNK_VALUES
-from .forward import resident_forward
 from .one_block import backward as one_block_backward
 from .one_block import forward as one_block_forward
+from .several_blocks.backward import resident_backward
+from .several_blocks.exchange import CHUNK_VALUES
+from .several_blocks.forward import resident_forward
 
 
 class ResidentLoops:

@@ -136,6 +136,8 @@ def _computation(ins: Instruction) -> _Encoded | None:
         return encoded(Op[f"mad_{rest.pop()}"])
     if name in ("min", "max") and rest == {"NaN"}:
         return encoded(Op[f"{name}_nan"])
+    if name in ("min", "max") and rest == {"relu"} and types == [TYPES["s32"]]:
+        return encoded(Op[name], isa.FLUSH)
     if name == "shf" and "wrap" in mods:
         return encoded(Op[f"shf_{mods[0]}"])
     if name in ("shfl", "vote"):

@@ -24,7 +24,7 @@ Atomic = IntEnum("Atomic", "add min max and_ or_ xor inc exch cas", start=0)
 Shuffle = IntEnum("Shuffle", "idx up down bfly", start=0)
 Vote = IntEnum("Vote", "any all ballot", start=0)
 Space = IntEnum("Space", "plain polled shared", start=0)
-FLUSH = 1  # MODE of float arithmetic with .ftz
+FLUSH = 1  # MODE of float arithmetic with .ftz, and of integer arithmetic with .relu
 
 # Why a warp stopped. Everything from `trap` on is a fault.
 Stop = IntEnum("Stop", "barrier poll signal exit trap misaligned out_of_bounds race runaway")

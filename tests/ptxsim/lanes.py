@@ -234,5 +234,6 @@ def run_lanes(ins, registers, active):
                 result |= from_float(value, kind) << k * width
         else:
             result = _integer(op, kind, to_integer(a, kind), to_integer(b, kind), c)
+            result = max(result, 0) if mode == FLUSH else result
             result = low_bits(result, 2 * width if op == Op.mad_wide else width)
         registers[target, lane] = result

@@ -42,7 +42,8 @@ from ...step.tiles import (
     store_state,
     zeros,
 )
-from ..common import _largest, _operand_type, _scales, barrier, indices
+from ...triton_internals import barrier
+from ..common import indices, largest_bits, operand_type, scales
 from . import shared_memory
 from .layouts import (
     backward_layout,
@@ -106,10 +107,10 @@ def _round(d_pre: gl.tuple, tile: Tile, FORM: gl.constexpr, TILING: gl.constexpr
     """Each gate's right operand, and in float32 the factor that unscales each column of the result."""
     d_pre, unscale = [_by_column(each, TILING) for each in d_pre], 1.0
     if FORM.dtype == gl.float32:
-        scale, unscale = _scales(gl.max(gl.max(_largest(d_pre), 3), 2))
+        scale, unscale = scales(gl.max(gl.max(largest_bits(d_pre), 3), 2))
         d_pre = [each * scale[:, :, None][:, :, :, None] for each in d_pre]
         unscale = for_result_columns(unscale)
-    operands = [_as_right_operand(each, TILING).to(_operand_type(FORM.dtype)) for each in d_pre]
+    operands = [_as_right_operand(each, TILING).to(operand_type(FORM.dtype)) for each in d_pre]
     if TILING.samples < 8:
         depth = indices(16, 8, gl.SliceLayout(0, right_layout(TILING.warps)))[0][None, :, :]
         unit = _as_right_operand(_by_column(gl.broadcast(tile.unit, tile.inside)[0], TILING), TILING)

@@ -32,7 +32,8 @@ from ...step.tiles import (
     store_state,
     zeros,
 )
-from ..common import _largest, _operand_type, barrier, indices
+from ...triton_internals import barrier
+from ..common import indices, largest_bits, operand_type
 from . import shared_memory
 from .layouts import (
     for_result_columns,
@@ -70,14 +71,14 @@ def _share(h: gl.tensor, buffer: gl.tensor, tile: Tile, FORM: gl.constexpr, TILI
         own, at = h, row + tile.unit // 16 * 4
         group = gl.broadcast(tile.sample // (TILING.samples // min(TILING.samples, 4)), h)[0]
         if PACK == 2:
-            own, at, group = _largest(_pairs(h)), _pairs(at)[0], _pairs(group)[0]
+            own, at, group = largest_bits(_pairs(h)), _pairs(at)[0], _pairs(group)[0]
         exponent = largest_exponent(own, group, min(TILING.samples, 4))
         shared_memory.store(at, 2 * TILING.units, exponent >> 1, 1)
         scale = scale_for(exponent)
         if PACK == 2:
             scale = in_layout(gl.join(scale, scale).reshape(h.shape), forward_layout(TILING.samples, TILING.units))
         h *= scale
-    shared_memory.store(row + 2 * tile.unit, 0, h.to(_operand_type(FORM.dtype)), PACK)
+    shared_memory.store(row + 2 * tile.unit, 0, h.to(operand_type(FORM.dtype)), PACK)
 
 
 @gluon.jit
@@ -113,7 +114,7 @@ def _gather(buffer: gl.tensor, FORM: gl.constexpr, TILING: gl.constexpr) -> gl.t
     lane = (4 * column + depth % 8 // 2)[None, :, :] + gl.zeros((TILING.warps, 16, 8), gl.int32, right)
     at = buffer + (lane % 8 // COPIES * COPIES * ROW + lane // 8 * 16)
     for first in gl.static_range(0, PARTS, 2):
-        parts += shared_memory.load_right_operands(at, 32 * first, _operand_type(FORM.dtype))
+        parts += shared_memory.load_right_operands(at, 32 * first, operand_type(FORM.dtype))
     if FORM.dtype == gl.float32:
         parts, unscale = _to_common_scale(parts[:PARTS], halved)
     return parts, unscale

@@ -10,7 +10,7 @@ An instruction covers PACK elements that follow each other in a thread's registe
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..common import barrier
+from ...triton_internals import barrier, keep_alive
 
 
 @gluon.constexpr_function
@@ -33,7 +33,7 @@ def reserve(BYTES: gl.constexpr, BESIDES: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def release(allocations: gl.tuple) -> None:
     for k in gl.static_range(len(allocations)):
-        allocations[k]._keep_alive()
+        keep_alive(allocations[k])
 
 
 @gluon.constexpr_function

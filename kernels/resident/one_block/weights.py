@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..common import _largest_of_all, _operand_type, _scales, indices
+from ..common import indices, largest_of_all, operand_type, scales
 from .layouts import in_layout, mma_layout
 
 
@@ -47,11 +47,11 @@ def hold_weights(w_hh: gl.tensor, BACKWARD: gl.constexpr, FORM: gl.constexpr, TI
     if FORM.dtype == gl.float32:
         largest = 1
         for gate in range(FORM.gates):
-            largest = gl.maximum(largest, _largest_of_all((_load_gate(w_hh, gate, FORM, TILING),)))
-        scale, unscale = _scales(largest)
+            largest = gl.maximum(largest, largest_of_all((_load_gate(w_hh, gate, FORM, TILING),)))
+        scale, unscale = scales(largest)
     gates = ()
     for k in gl.static_range(FORM.gates):
         w = _load_gate(w_hh, k, FORM, TILING)
-        w = (w * scale if FORM.dtype == gl.float32 else w).to(_operand_type(FORM.dtype))
+        w = (w * scale if FORM.dtype == gl.float32 else w).to(operand_type(FORM.dtype))
         gates += (_as_left_operands(w, BACKWARD, TILING)[: (FORM.hidden + 15) // 16],)
     return gates, unscale

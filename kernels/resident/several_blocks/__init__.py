@@ -1,0 +1,1 @@
+"""The resident time loops of a layer whose units several blocks share."""
