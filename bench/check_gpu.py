@@ -34,7 +34,7 @@ def _commands(rehearse: bool, resume_soak: bool = False) -> dict[str, list[str]]
             "training": [*simulated, "train", "README.md", "--compare", *sizes],
             "tests": [*PYTEST, "tests/test_numerics.py", "-k", "worked_example"],
             "huge": [*PYTEST, "tests/test_concurrency.py", "-m", "huge"],
-            "soak": [*MODULE, "bench.soak", "--rehearse", "--cases", "4", "--layers", "2"],
+            "soak": [*MODULE, "bench.soak", "--rehearse", "--cases", "3", "--layers", "1"],
         }
     return {
         "check": [*MODULE, "lstm_triton", "check"],

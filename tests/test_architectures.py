@@ -1,5 +1,7 @@
 """What the compiler makes of the kernels for each architecture. None of it needs that GPU."""
 
+from unittest import mock
+
 import pytest
 import torch
 import triton
@@ -8,6 +10,7 @@ from support import ON_GPU, check, make, sequence, state
 from bench.dry_run import dry_run, recorded_launches
 from bench.loop_model import estimate
 from bench.sass import resources
+from lstm_triton.backend import fused
 from lstm_triton.measure.accuracy import evaluate, rnn_tf32
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="a process with a GPU compiles for that one")
@@ -23,11 +26,10 @@ def architecture(request, kernels, simulator):
 
 def compiled(kind, hidden, batch, precision="tf32", steps=2, extras=None, **options):
     """The time loops, forward and backward, for the active driver's architecture."""
-    return [
-        each
-        for each in everything_compiled(kind, hidden, batch, precision, steps, extras, **options)
-        if "ward" in each.name
-    ]
+    with mock.patch("lstm_triton.kernels.products.launcher.Kernel"):  # the products take as long again to compile
+        found = everything_compiled(kind, hidden, batch, precision, steps, extras, **options)
+    fused.forget()
+    return found
 
 
 def everything_compiled(kind, hidden, batch, precision="tf32", steps=2, extras=None, **options):

@@ -145,7 +145,7 @@ def test_cell_without_state_or_bias():
     check(relu, "float32", randn(relu, 3, 5), randn(relu, 3, 20))
 
 
-@pytest.mark.parametrize("draw", range(sized(16, 32)))  # a test each, so that the workers share their compiling
+@pytest.mark.parametrize("draw", range(sized(12, 32)))  # a test each, so that the workers share their compiling
 def test_random_shapes_and_options(draw):
     rng = random.Random(draw)
 

@@ -3,7 +3,8 @@
 from functools import cached_property
 from typing import Any
 
-from ...call import Signature
+from ...call import Sequences, Signature
+from ...definitions.cell import Weights
 from ..plan import cdiv, most_rows_of_small_call
 from ..step.arguments import Types
 from ..triton_internals import INT32, Kernel, Pointer
@@ -30,14 +31,18 @@ class Products:
         self.gate_tiles, self.feature_tiles = cdiv(s.cell.gates * s.hidden, COLUMNS), cdiv(s.features, COLUMNS)
         self.weight_tiles = s.cell.gates * cdiv(s.hidden, ROWS) * max(self.feature_tiles, cdiv(s.width, COLUMNS))
         self._input = t.input(s.input_dtype)
-        read = (self._input, t.weights, t.sequences, t.states[0], t.outputs.y, t.saved, t.gradients)
+        # What the products never read is compiled out, so that calls which differ only in that share their kernels.
+        self._w_ih = Weights(t.weights.w_ih, None)
+        padding = Sequences(lengths=None if s.packed else t.sequences.lengths)
+        saved, gradients = t.saved._replace(halves=None, floats=None), t.gradients._replace(y=None, other_states=None)
+        read = (self._input, self._w_ih, padding, t.states[0], t.outputs.y, saved, gradients)
         self._gradient_types = (INT32, INT32, INT32, INT32, *read, t.weights, Pointer(s.input_dtype))
         self._no_gradients = _nulls(self._gradient_types)
 
     @cached_property
     def project_kernel(self) -> Kernel:
         t = self.types
-        types = (INT32, INT32, INT32, self._input, t.weights, t.rows, t.scratch, INT32)
+        types = (INT32, INT32, INT32, self._input, self._w_ih, t.rows, t.scratch, INT32)
         return Kernel(small.project_input, types, (t.input_vector, t.stages[0]), WARPS)
 
     @cached_property

@@ -104,7 +104,7 @@ def _input_weight_gradient(
         for start in range(0, rows, PIECE):
             counts = k < rows - start
             gradient = tl.load(left, (unit < HEIGHT) & counts[None, :], 0.0)
-            if sequences.lengths is not None and sequences.offsets is None:
+            if sequences.lengths is not None:
                 counts &= (start + k) // batch < tl.load(sequences.lengths + sample)
             total = dot(
                 gradient, tl.load(right[:, None] + column, counts[:, None] & (column < features), 0.0), total, FORM
