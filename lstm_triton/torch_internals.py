@@ -16,6 +16,7 @@ any_autocast_enabled = torch._C._is_any_autocast_enabled
 below_autograd = torch._C._AutoDispatchBelowAutograd
 dispatch_modes = torch._C._len_torch_dispatch_stack
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor  # as `is_grads_batched=True` makes
+_functorch_active, _is_tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
 assert_in_graph = torch._assert_async
 # The public properties of `torch.backends` take ten times as long, which shows in a single step.
 cudnn_enabled = torch._C._get_cudnn_enabled
@@ -26,12 +27,12 @@ current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda
 
 def transforms_active() -> bool:
     """Whether `torch.func` or forward-mode AD is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _functorch_active() or forward_ad._current_level >= 0
 
 
 def is_intercepted() -> bool:
     """Whether a transform, a tracer or a dispatch mode would see the operators that run now."""
-    return transforms_active() or dispatch_modes() > 0 or torch._C._is_tracing()
+    return _functorch_active() or forward_ad._current_level >= 0 or dispatch_modes() > 0 or _is_tracing()
 
 
 def is_lazy(tensor: Tensor) -> bool:

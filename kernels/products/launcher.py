@@ -43,7 +43,7 @@ class Products:
     def project_kernel(self) -> Kernel:
         t = self.types
         types = (INT32, INT32, INT32, self._input, self._w_ih, t.rows, t.scratch, INT32)
-        return Kernel(small.project_input, types, (t.input_vector, t.stages[0]), WARPS)
+        return Kernel(small.project_input, types, (t.input_vector, t.stages[0]), WARPS, all_registers=True)
 
     @cached_property
     def gradients_kernel(self) -> Kernel:

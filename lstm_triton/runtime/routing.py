@@ -58,7 +58,10 @@ def _eager_route(signature: Signature, observed: bool) -> Route:
     route = available_route(signature)
     if route.backend is not fused:
         return route
-    if signature.backend == "auto" and _cudnn_would_run(signature):
+    s = signature
+    if s.backend == "auto" and s.is_cell and s.cell.gates == 1 and s.dtype == s.state_dtype and not aten.obstacle(s):
+        return Route(aten, "PyTorch's step of a cell with one gate takes less host time")
+    if s.backend == "auto" and _cudnn_would_run(s):
         plan = kernel_device.plan_for(signature, 1)  # the family does not depend on the batch
         if plan.family == "streamed":
             return Route(aten, f"{plan.reason}, and cuDNN is likely to beat the streamed kernels")
