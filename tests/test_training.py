@@ -149,7 +149,7 @@ def test_ctrl_c_and_a_closed_pipe_get_one_line(status, message):
     with subprocess.Popen(command, cwd=ROOT, preexec_fn=take_ctrl_c, **pipes) as process:
         try:
             if status == 130:
-                process.stderr.read(20)  # the progress bar has started
+                next(line for line in process.stderr if "loss=" in line)  # training is under way
                 process.send_signal(signal.SIGINT)
             else:
                 process.stdout.close()

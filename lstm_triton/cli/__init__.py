@@ -50,6 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except UsageError as error:
         parsed.refuse(str(error))
     except KeyboardInterrupt:
+        with suppress(BrokenPipeError):
+            print(file=sys.stderr)  # a progress bar, or the terminal's ^C, may have left its line open
         _stop(INTERRUPTED, "interrupted")
     except BrokenPipeError:
         _stop(PIPE_CLOSED, "stopped, because the output was closed")
