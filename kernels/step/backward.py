@@ -45,21 +45,20 @@ def fetch(
     sequences: Sequences,
     saved: Saved,
     gradients: Gradients,
-    LOAD: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tuple:
-    """What `step_backward` reads, through LOAD: `load_each`, or a prefetch with its signature."""
-    kept = LOAD(saved_pointers(saved, place.row, tile, FORM), place.active)
+    """What `step_backward` reads, apart so that a time loop can load it early."""
+    kept = load_each(saved_pointers(saved, place.row, tile, FORM), place.active)
     operand, dy, d_others = zeros(tile, 1), (), ()
     if FORM.gradient_reads_output:
         at = pointers(saved.operand, place.row, tile, FORM.stages, FORM)
-        operand = LOAD(columns(at, FORM.stage, 1, FORM), place.active)
+        operand = load_each(columns(at, FORM.stage, 1, FORM), place.active)
     if gradients.y is not None and FORM.stage == FORM.stages - 1 and not FORM.projected:
         at = output_gradient_pointers(tile, place, sequences, gradients, FORM)
-        dy = LOAD((at,), place.active & is_given(gradients.y))
+        dy = load_each((at,), place.active & is_given(gradients.y))
     if gradients.other_states is not None and FORM.stage == FORM.stages - 1:
         at = pointers(gradients.other_states, place.row, tile, FORM.other_states, FORM)
-        d_others = LOAD(columns(at, 0, FORM.other_states, FORM), place.active & is_given(gradients.other_states))
+        d_others = load_each(columns(at, 0, FORM.other_states, FORM), place.active & is_given(gradients.other_states))
     return kept[: FORM.slots], operand + kept[FORM.slots :], dy, d_others
 
 

@@ -23,7 +23,6 @@ from ..step.tiles import (
     Tile,
     add_each,
     is_given,
-    load_each,
     load_state,
     load_vectors,
     locate,
@@ -94,7 +93,7 @@ def _undo_stage(
     for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
         tile = nth_tile(index, sequences, steps, batch, FORM, TILING)
         place = locate(tile, time_of(step, steps, tile, FORM), sequences, batch)
-        fetched = fetch(tile, place, sequences, saved, gradients, load_each, FORM)
+        fetched = fetch(tile, place, sequences, saved, gradients, FORM)
         vectors = load_vectors(weights, tile.direction, tile.unit, FORM)
         d_state = load_state(carried(scratch, turn, batch, 0, FORM.states, FORM), tile, batch, None, FORM)
         if OWN == 0:

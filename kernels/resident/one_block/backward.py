@@ -32,7 +32,6 @@ from ...step.tiles import (
     add_each,
     is_given,
     keep_where,
-    load_each,
     load_state,
     load_vectors,
     locate,
@@ -212,7 +211,7 @@ def _prefetch(
 def _start_fetch(
     tile: Tile, place: Place, sequences: Sequences, saved: Saved, gradients: Gradients, FORM: gl.constexpr
 ) -> gl.tuple:
-    return [set_aside(each) for each in fetch(tile, place, sequences, saved, gradients, load_each, FORM)]
+    return [set_aside(each) for each in fetch(tile, place, sequences, saved, gradients, FORM)]
 
 
 @gluon.jit
@@ -251,7 +250,7 @@ def resident_backward(
     d_state = load_state(d_final, tile, batch, sequences.order, FORM)
     totals = zeros(tile, FORM.slots + FORM.peepholes)  # of the vectors' gradients, over all steps
     place = place_of(needed - 1, needed, tile, sequences, batch, FORM)
-    first = fetch(tile, place, sequences, saved, gradients, load_each, FORM)
+    first = fetch(tile, place, sequences, saved, gradients, FORM)
     waiting = [set_aside(each) for each in first]
 
     allocations, written, free = shared_memory.reserve(BUFFER, len(bias) * BIAS * PARKS_BIAS)

@@ -21,7 +21,6 @@ from ...step.tiles import (
     Tile,
     add_each,
     keep_where,
-    load_each,
     load_state,
     load_vectors,
     locate,
@@ -167,7 +166,7 @@ def resident_backward(
             if TILING.early:
                 peeked = peek(_inbox(mailboxes, mailbox, message, TILING), TILING.chunks, WORD)
             opening, at_opening = at_turn(0, needed, tiles, sequences, steps, batch, True, FORM, TILING)
-            fetched = fetch(opening, at_opening, sequences, saved, gradients, load_each, FORM)
+            fetched = fetch(opening, at_opening, sequences, saved, gradients, FORM)
 
             barrier()  # or the compiler puts one inside the time loop, for the sake of the code before it
             for turn in range(needed * TILING.tiles):
@@ -187,12 +186,12 @@ def resident_backward(
                     recurrent = keep_where(~place.reset, recurrent)
                 shared = _share(recurrent, w_unscale, buffers, FORM, TILING)
                 if TILING.early:  # a turn before its use, which covers a read from HBM; else in the message's shadow
-                    fetched = fetch(following, at_following, sequences, saved, gradients, load_each, FORM)
+                    fetched = fetch(following, at_following, sequences, saved, gradients, FORM)
                     later, coming = (turn + 1) // TILING.tiles, (turn + 1) % TILING.tiles
                     peeked = peek(_inbox(mailboxes, mailbox + coming, message + later, TILING), TILING.chunks, WORD)
                 _multiply_and_send(shared, pieces, mailboxes, mailbox + k, message + done + 1, FORM, TILING)
                 if not TILING.early:
-                    fetched = fetch(following, at_following, sequences, saved, gradients, load_each, FORM)
+                    fetched = fetch(following, at_following, sequences, saved, gradients, FORM)
                 store_pre_gradients(d_pre, tile, place, gradients, FORM)
                 d_states, totals = d_states[1:] + (d_state,), add_each(totals, d_pre + d_peep)
             message += needed
