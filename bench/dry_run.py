@@ -1,14 +1,13 @@
 """Running the GPU's path on CPU tensors, with the kernels compiled for an H100 but not launched."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import lstm_triton
+
+from .rows import install_simulator
 
 
 @contextmanager
@@ -16,9 +15,8 @@ def dry_run(arch: int = 90) -> Iterator[Any]:
     """Yields the driver. cuBLAS's products are left out too."""
     from triton.runtime import driver
 
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
     with mock.patch.object(driver, "_active"), lstm_triton.use_backend("triton"):
-        yield import_module("ptxsim").install(arch, execute=False)
+        yield install_simulator(arch=arch, execute=False)
 
 
 @contextmanager

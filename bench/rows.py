@@ -15,12 +15,12 @@ from typing import Any
 import torch
 
 import lstm_triton
+from lstm_triton.kernels.plan import MOST_SMALL_ROWS
 from lstm_triton.measure.workers import Workers, usable_cores
 from lstm_triton.measure.workload import Workload
 
 HERE = Path(__file__).parent
 HEADLINE, FEATURES = HERE / "workloads.csv", HERE / "features.csv"
-MANY_ROWS = 4096  # of steps times batch: above this, the large matmuls go to cuBLAS and not to kernels of ours
 
 
 def _workload(row: dict[str, str]) -> Workload:
@@ -67,9 +67,14 @@ def shrunk(workload: Workload) -> Workload:
     return replace(w, steps=min(w.steps, 2), batch=3, layers=min(w.layers, 2), **widths)
 
 
-def simulated() -> AbstractContextManager[None]:
+def install_simulator(**options: Any) -> Any:
+    """Returns its driver."""
     sys.path.append(str(HERE.parent / "tests"))
-    import_module("ptxsim").install()
+    return import_module("ptxsim").install(**options)
+
+
+def simulated() -> AbstractContextManager[None]:
+    install_simulator()
     return lstm_triton.use_backend("triton")
 
 
@@ -86,7 +91,7 @@ def worker(rehearse: bool, deadline: float) -> Workers:
 
 def shortened(workload: Workload) -> Workload:
     """Fewer steps, on the same kernels."""
-    return replace(workload, steps=min(workload.steps, MANY_ROWS // workload.batch + 2))
+    return replace(workload, steps=min(workload.steps, MOST_SMALL_ROWS // workload.batch + 2))
 
 
 def compile_ahead(function: Callable[[Any], Any], jobs: Sequence[Any], deadline: float) -> None:

@@ -9,6 +9,7 @@ WARPS = 8
 CHUNK = 128  # columns of W_hh in one piece, where blocks share a layer: 16 for each warp
 WEIGHT_REGISTERS = 144  # of a thread's 255; with more, the time loops spill
 WIDEST = 1024
+MOST_SMALL_ROWS = 4096  # of steps times batch: above this, the products go to cuBLAS at any width
 PIECE_BYTES, PIECE_STAGES = 24 * 1024, 4  # a streamed product buffers three pieces, within sm_86's 99 KB
 BARRIER_BYTES = 80 * 1024  # what an SM could read from L2 while it waits at a grid barrier
 
@@ -234,4 +235,4 @@ def most_rows_of_small_call(signature: Signature) -> int:
     A tile of a weight's gradient runs through all the rows, so their number is bounded however narrow the layer is.
     """
     s = signature
-    return min(4096, 2**29 // (s.cell.gates * s.hidden * max(s.features, s.width)))
+    return min(MOST_SMALL_ROWS, 2**29 // (s.cell.gates * s.hidden * max(s.features, s.width)))

@@ -13,6 +13,7 @@ from support import DEVICE, ON_GPU
 import lstm_triton
 from bench import rows
 from lstm_triton.cli import check, main
+from lstm_triton.kernels.plan import MOST_SMALL_ROWS
 from lstm_triton.measure import cases
 from lstm_triton.measure.accuracy import TOLERANCES, rnn_tf32
 from lstm_triton.measure.workers import Workers
@@ -41,7 +42,7 @@ def test_the_cases_cover_each_family_cell_and_dtype(kernels):
             how = lstm_triton.explain(module, *args, **keywords)
         if case.steps == 1 or isinstance(module, torch.nn.RNNCellBase):
             family = "single step"
-        elif case.steps * case.batch > rows.MANY_ROWS:
+        elif case.steps * case.batch > MOST_SMALL_ROWS:
             family = "cuBLAS"
         else:
             family = "streamed" if how.path != "resident" else "shared" if how.plan.tiling.blocks > 1 else "one block"

@@ -7,6 +7,8 @@ vector are scaled by a power of two before they are rounded, and the float32 pro
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+LEAST_EXPONENT = gl.constexpr(15 << 23)  # whose scale is the largest that a float32 holds
+
 
 @gluon.constexpr_function
 def operand_type(stored: gl.dtype) -> gl.dtype:
@@ -35,7 +37,18 @@ def largest_of_all(values: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
+def scale_for(exponent: gl.tensor) -> gl.tensor:
+    """Takes a value with that exponent, in its place in a float32's bits, to just below 2^15."""
+    return ((254 << 23) - (exponent - (14 << 23))).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def unscale_for(exponent: gl.tensor) -> gl.tensor:
+    return (exponent - (14 << 23)).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
 def scales(largest: gl.tensor) -> gl.tuple:
     """The power of two that takes a magnitude into [2^14, 2^15), and its inverse. Finite for 0, inf and NaN."""
-    exponent = gl.maximum(largest & 0x7F800000, 15 << 23) - (14 << 23)
-    return ((254 << 23) - exponent).to(gl.float32, bitcast=True), exponent.to(gl.float32, bitcast=True)
+    exponent = gl.maximum(largest & 0x7F800000, LEAST_EXPONENT)
+    return scale_for(exponent), unscale_for(exponent)

@@ -33,7 +33,7 @@ from ...step.tiles import (
     zeros,
 )
 from ...triton_internals import barrier
-from ..common import indices, largest_bits, operand_type
+from ..common import indices, largest_bits, operand_type, scale_for, unscale_for
 from . import shared_memory
 from .layouts import (
     for_result_columns,
@@ -44,7 +44,7 @@ from .layouts import (
     one_of_each_pair,
     right_layout,
 )
-from .scaling import largest_exponent, maximum_of, scale_for, unscale_for
+from .scaling import largest_exponent, maximum_of
 from .schedule import look_ahead, own_tile, place_of, places_ahead, prefetch, set_aside, take_up
 from .weights import hold_weights
 

@@ -6,7 +6,7 @@ An exponent is kept in its place in a float32's bits, and is odd, so that the ra
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-LEAST_EXPONENT = gl.constexpr(15 << 23)  # whose scale is the largest that a float32 holds
+from ..common import LEAST_EXPONENT
 
 
 @gluon.jit
@@ -23,17 +23,6 @@ def largest_exponent(own: gl.tensor, group: gl.tensor, GROUPS: gl.constexpr) -> 
         found = gl.inline_asm_elementwise(ptx, "=r,r,r,r", [bits, kept, added], gl.int32, False, 1)
         largest = found if k == 0 else gl.where(group == k, found, largest)
     return largest
-
-
-@gluon.jit
-def scale_for(exponent: gl.tensor) -> gl.tensor:
-    """Takes a value with that exponent to just below 2^15."""
-    return ((254 << 23) - (exponent - (14 << 23))).to(gl.float32, bitcast=True)
-
-
-@gluon.jit
-def unscale_for(exponent: gl.tensor) -> gl.tensor:
-    return (exponent - (14 << 23)).to(gl.float32, bitcast=True)
 
 
 @gluon.jit

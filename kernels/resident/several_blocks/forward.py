@@ -4,7 +4,7 @@ A block owns some hidden units, with all their gates, for a tile of samples. A s
 
     h -> shared memory -> W_hh[own rows] @ h -> shared memory -> cell update -> h
 
-with two barriers. Each block sends its part of h and receives the whole.
+with two barriers. Each block sends its part of h and receives the whole. With 16 units, h skips shared memory.
 """
 
 from typing import Any
