@@ -188,8 +188,8 @@ def resident_forward(
         from_input = [each.to(gl.float32) for each in take_up(x, first_x)]
         if LOADS_EARLY:
             x = set_aside(_fetch(projected, tile, coming, FORM))
-        if TILING.ahead > 0:
-            prefetch(pointers(projected, soon.row, tile, FORM.gates, FORM), FORM.gates, tile, soon.active)
+        if TILING.ahead > 0 and FORM.inputs > 0:
+            prefetch(pointers(projected, soon.row, tile, FORM.inputs, FORM), FORM.inputs, tile, soon.active)
         products = [_multiply(w, parts, TILING) for w in held]
         if FORM.dtype == gl.float32:
             unscale = _own(unscale * w_unscale, TILING)

@@ -20,7 +20,7 @@ def own_tile(
 ) -> gl.tuple:
     """The block's tile, and the number of steps that any of its samples needs. The grid is (tiles, directions)."""
     sample, unit = indices(TILING.samples, TILING.units, layout)
-    direction = gl.program_id(1) if FORM.directions == 2 else gl.to_tensor(0)
+    direction = gl.program_id(1) if FORM.directions > 1 else gl.to_tensor(0)
     tile = make_tile(direction, gl.program_id(0) * TILING.samples, sample, unit, sequences, steps, batch, FORM)
     if sequences.lengths is not None:
         steps = gl.maximum(gl.max(gl.max(tile.length, 1), 0), 1)  # so that there is a step to read ahead
@@ -53,7 +53,7 @@ def _place_from(
     found = place_of(gl.where(is_step, step, 0), needed, tile, sequences, batch, FORM)
     time, row = found.time, found.row
     if sequences.offsets is None:  # so that the compiler advances each address by a sum, without 64-bit products
-        later = gl.where(tile.direction == 0, DISTANCE, -DISTANCE).to(gl.int64)
+        later = gl.to_tensor(time_of(DISTANCE, 1, tile, FORM)).to(gl.int64)  # of one step, the reverse is the negative
         time, row = place.time + later, place.row + later * batch
     return Place(time, row, found.exists & is_step, found.active & is_step, found.reset)
 

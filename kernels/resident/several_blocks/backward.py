@@ -174,7 +174,8 @@ def resident_backward(
                 tile, place = at_turn(turn, needed, tiles, sequences, steps, batch, True, FORM, TILING)
                 following, at_following = at_turn(turn + 1, needed, tiles, sequences, steps, batch, True, FORM, TILING)
                 inbox = _inbox(mailboxes, mailbox + k, message + done, TILING)
-                if TILING.tiles == 1:  # the activations do not depend on dh, so the call below reuses this one's
+                # The activations do not depend on dh, so the call below reuses this one's. A sum may be sent only once.
+                if TILING.tiles == 1 and FORM.exchanged == 0:
                     before_waiting(step_backward(fetched, vectors, d_states[0], tile, place, sequences, FORM)[0])
                 if not TILING.early:
                     peeked = peek(inbox, TILING.chunks, WORD)
