@@ -1,11 +1,12 @@
 """Fused LSTM, GRU and RNN layers that replace `torch.nn`'s."""
 
-from . import functional
+from . import cells, functional
 from .cell_modules import GRUCell, LSTMCell, RNNCell
 from .convert import convert, revert
 from .explanation import explain
 from .loading import load_fused_linear
 from .modules import GRU, LSTM, RNN
+from .recurrent import Recurrent
 from .runtime import stored_operators  # noqa: F401  (defines them)
 from .runtime.settings import use_backend
 
@@ -17,6 +18,8 @@ __all__ = [
     "GRUCell",
     "LSTMCell",
     "RNNCell",
+    "Recurrent",
+    "cells",
     "convert",
     "explain",
     "functional",

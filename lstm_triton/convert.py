@@ -58,7 +58,7 @@ def convert(model: Model) -> Model:
 def revert(model: Model) -> Model:
     """Swap every layer and cell of ours for the stock one, in place, and return `model`. All or nothing."""
     for name, module in model.named_modules():
-        if isinstance(module, FusedLayer) and (option := module._cell().option):
+        if isinstance(module, FusedLayer) and (option := module._own_options()):
             raise ValueError(f"cannot revert {name or 'the model'}: torch.nn has no {option}")
     _swap(model, _STOCK, (), "revert")
     return model

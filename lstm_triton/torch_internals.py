@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -123,3 +124,31 @@ def drop_computed_weights(layer: nn.RNNBase) -> None:
     It computes them anew before it uses them.
     """
     layer._flat_weights = [each if each is None or each.is_leaf else each.detach() for each in layer._flat_weights]
+
+
+DispatchMode = TorchDispatchMode
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+GLOBAL_MODULE_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
+
+
+def fake_tensors() -> Any:
+    """A mode in which new tensors have a shape, a type and a device, but no values."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode()
+
+
+def is_recording_a_cell() -> bool:
+    return hasattr(_get_current_dispatch_mode(), "records_a_cell")
+
+
+def storage_of(tensor: Tensor) -> int:
+    """The same for all views of one tensor, be it fake."""
+    return tensor.untyped_storage()._cdata
+
+
+def written_arguments(operator: Any) -> list[int]:
+    return [
+        index for index, each in enumerate(operator._schema.arguments) if each.alias_info and each.alias_info.is_write
+    ]

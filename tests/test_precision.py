@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import lstm_triton
 from lstm_triton import explain
-from lstm_triton.backend.folding import product_on_cublas
+from lstm_triton.backend.matmul import product_on_cublas
 from lstm_triton.measure.accuracy import TOLERANCES, errors, evaluate, evaluate_in_float64, rnn_tf32
 
 CELLS = ["LSTMCell", "GRUCell", "RNNCell"]
