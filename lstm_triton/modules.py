@@ -17,7 +17,7 @@ from .definitions.gru import gru_cell_for
 from .definitions.lstm import lstm_cell_for
 from .definitions.rnn import rnn_cell_for
 from .functional import Input, Pair, Traced
-from .runtime import entry
+from .runtime import entry, masks
 from .runtime.signatures import Options, make_options
 from .torch_internals import drop_computed_weights, flatten_replaced_weights, read_parameters, weight_names
 
@@ -37,16 +37,34 @@ def _given(device: Device, dtype: torch.dtype | None) -> dict[str, Any]:
 
 
 class FusedLayer(nn.RNNBase, Generic[State]):
-    """What `LSTM`, `GRU` and `RNN` share."""
+    """What `LSTM`, `GRU` and `RNN` share.
+
+    In training, `recurrent_dropout` drops units of h where it enters W_hh, with one mask for each sequence, layer and
+    direction.
+    """
+
+    recurrent_dropout = 0.0  # for a converted layer, whose constructor was torch.nn's
 
     def _cell(self) -> Cell:
         raise NotImplementedError
 
+    def _set_recurrent_dropout(self, rate: float) -> None:
+        if masks.checked_rate(rate):
+            self.recurrent_dropout = float(rate)
+
+    def _mask_rate(self) -> float:
+        return self.recurrent_dropout if self.training else 0.0
+
+    def _own_options(self) -> str:
+        """Those that `torch.nn` lacks."""
+        dropout = f"recurrent_dropout={self.recurrent_dropout}" if self.recurrent_dropout else ""
+        return ", ".join(filter(None, (self._cell().option, dropout)))
+
     def extra_repr(self) -> str:
-        return ", ".join(filter(None, (super().extra_repr(), self._cell().option)))
+        return ", ".join(filter(None, (super().extra_repr(), self._own_options())))
 
     def __prepare_scriptable__(self) -> Self:
-        if option := self._cell().option:
+        if option := self._own_options():
             raise NotImplementedError(f"TorchScript has no layer with {option}: use torch.jit.trace or torch.export")
         return self
 
@@ -113,7 +131,9 @@ class FusedLayer(nn.RNNBase, Generic[State]):
         if isinstance(input, Proxy):
             return record_call(self, input, hx, lengths=lengths, reset=reset, trace=trace)
         options, weights = self._options_and_weights()
-        return entry.run(options, input, hx, weights, self.training, self.dropout, lengths, reset, trace)
+        return entry.run(
+            options, input, hx, weights, self.training, self.dropout, lengths, reset, trace, self._mask_rate()
+        )
 
 
 class LSTM(FusedLayer[Pair], ScriptableWithTwoStates, nn.LSTM):
@@ -139,9 +159,11 @@ class LSTM(FusedLayer[Pair], ScriptableWithTwoStates, nn.LSTM):
         dtype: torch.dtype | None = None,
         *,
         peephole: bool = False,
+        recurrent_dropout: float = 0.0,
     ) -> None:
         sizes = input_size, hidden_size, num_layers
         super().__init__(*sizes, bias, batch_first, dropout, bidirectional, proj_size, device=device, dtype=dtype)
+        self._set_recurrent_dropout(recurrent_dropout)
         if not peephole:
             return
         self.peephole, bound = True, 1 / math.sqrt(hidden_size)
@@ -176,9 +198,11 @@ class GRU(FusedLayer[Tensor], ScriptableWithOneState, nn.GRU):
         device: Device = None,
         dtype: torch.dtype | None = None,
         reset_after: bool = True,
+        recurrent_dropout: float = 0.0,
     ) -> None:
         sizes = input_size, hidden_size, num_layers
         super().__init__(*sizes, bias, batch_first, dropout, bidirectional, *more, **_given(device, dtype))
+        self._set_recurrent_dropout(recurrent_dropout)
         if not reset_after:
             self.reset_after = False
 
@@ -202,11 +226,13 @@ class RNN(FusedLayer[Tensor], ScriptableWithOneState, nn.RNN):
         *more: Any,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        recurrent_dropout: float = 0.0,
     ) -> None:
         sizes = input_size, hidden_size, num_layers
         super().__init__(
             *sizes, nonlinearity, bias, batch_first, dropout, bidirectional, *more, **_given(device, dtype)
         )
+        self._set_recurrent_dropout(recurrent_dropout)
 
     def _cell(self) -> Cell:
         return rnn_cell_for("tanh" if self.mode == "RNN_TANH" else "relu")  # `mode` is what torch.nn goes by

@@ -42,8 +42,15 @@ class Form(NamedTuple):
     stage: int
     first_gate: int
     gates: int
+    inputs: int  # columns that a step reads from the input's projection
     slots: int
     saved_columns: tuple[int, ...]  # of each slot, then each state after the first; counted through halves, then floats
+
+    output: int = 0  # the state that is the step's output. If not the first, that one is it times the mask after it
+    constants: int = 0  # how many of the states, from the last before the scratch states, a reset leaves alone
+    traced: bool = False  # `kernels/traced/` has made this form, and the directions are heads
+    reverse: bool = False
+    exchanged: int = 0  # values that a resident step's sums over units pass between warps or blocks
 
 
 class Gradients(NamedTuple):
@@ -110,8 +117,11 @@ def make_form(signature: Signature, stage: int) -> Form:
         stage=stage,
         first_gate=first_gate,
         gates=gates,
+        inputs=gates,
         slots=len(slots),
         saved_columns=(*map(slot_order.index, slots), *range(first_state, first_state + cell.carried - 1)),
+        output=cell.output,
+        constants=int(cell.output > 0),
     )
 
 

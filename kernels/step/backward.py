@@ -6,6 +6,7 @@ import triton.language as tl
 from ...call import Sequences
 from ..buffers import Saved
 from .arguments import Gradients
+from .masking import masked_gradient
 from .tiles import (
     Place,
     Tile,
@@ -22,6 +23,7 @@ from .tiles import (
     store_each,
     zeros,
 )
+from .traced import after_reset, as_floats, load_saved, store_columns, units_of
 
 
 @triton.jit
@@ -48,7 +50,11 @@ def fetch(
     FORM: tl.constexpr,
 ) -> tl.tuple:
     """What `step_backward` reads, apart so that a time loop can load it early."""
-    kept = load_each(saved_pointers(saved, place.row, tile, FORM), place.active)
+    if FORM.traced:
+        pre, others = load_saved(tile, place, saved, FORM), ()
+    else:
+        kept = load_each(saved_pointers(saved, place.row, tile, FORM), place.active)
+        pre, others = kept[: FORM.slots], kept[FORM.slots :]
     operand, dy, d_others = zeros(tile, 1), (), ()
     if FORM.gradient_reads_output:
         at = pointers(saved.operand, place.row, tile, FORM.stages, FORM)
@@ -59,12 +65,39 @@ def fetch(
     if gradients.other_states is not None and FORM.stage == FORM.stages - 1:
         at = pointers(gradients.other_states, place.row, tile, FORM.other_states, FORM)
         d_others = load_each(columns(at, 0, FORM.other_states, FORM), place.active & is_given(gradients.other_states))
-    return kept[: FORM.slots], operand + kept[FORM.slots :], dy, d_others
+    return pre, operand + others, dy, d_others
 
 
 @triton.jit
 def add_to(state: tl.tuple, INDEX: tl.constexpr, value: tl.tensor) -> tl.tuple:
     return state[:INDEX] + (state[INDEX] + value.to(tl.float32),) + state[INDEX + 1 :]
+
+
+@triton.jit
+def _built_in_gradient(
+    fetched: tl.tuple,
+    vectors: tl.tuple,
+    d_after: tl.tuple,
+    tile: Tile,
+    place: Place,
+    sequences: Sequences,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    pre, before, dy, d_others = fetched
+    bias, peep = vectors
+    if len(dy) > 0:
+        d_after = add_to(d_after, FORM.output, dy[0])
+    for k in tl.static_range(len(d_others)):
+        d_after = add_to(d_after, 1 + k, d_others[k])
+    pre, before = as_floats(pre), as_floats(before)
+    d_pre, d_peep, d_before = masked_gradient(
+        add_each(pre, bias) if len(bias) > 0 else pre, peep, before, d_after, FORM
+    )
+    d_before = select_each(tile.inside, d_before, d_before)  # gives a constant the tile's shape
+    if sequences.lengths is not None:
+        d_pre, d_peep = keep_where(place.active, d_pre), keep_where(place.active, d_peep)
+        d_before = select_each(place.active, d_before, d_after)
+    return d_pre, d_peep, d_before
 
 
 @triton.jit
@@ -78,37 +111,30 @@ def step_backward(
     FORM: tl.constexpr,
 ) -> tl.tuple:
     """Returns the gradients of the pre-activations and peepholes, and the cell's part of the earlier state's."""
-    pre, before, dy, d_others = fetched
-    bias, peep = vectors
-    if len(dy) > 0:
-        d_after = add_to(d_after, 0, dy[0])
-    for k in tl.static_range(len(d_others)):
-        d_after = add_to(d_after, 1 + k, d_others[k])
-    pre, before = [p.to(tl.float32) for p in pre], [b.to(tl.float32) for b in before]
-    d_pre, d_peep, d_before = FORM.gradient(FORM, add_each(pre, bias) if len(bias) > 0 else pre, peep, before, d_after)
-    d_before = select_each(tile.inside, d_before, d_before)  # gives a constant the tile's shape
-    if sequences.lengths is not None:
-        d_pre, d_peep = keep_where(place.active, d_pre), keep_where(place.active, d_peep)
-        d_before = select_each(place.active, d_before, d_after)
-    if sequences.reset is not None and FORM.stage == 0:
-        d_before = keep_where(~place.reset, d_before)
-    return d_pre, d_peep, d_before
+    if FORM.traced:
+        dy, units = as_floats(fetched[2]), units_of(place, sequences, FORM)
+        d_before, d_pre, d_peep = FORM.gradient(FORM, place.active, d_after, fetched[0], dy, vectors[1], units)
+    else:
+        d_pre, d_peep, d_before = _built_in_gradient(fetched, vectors, d_after, tile, place, sequences, FORM)
+    return d_pre, d_peep, after_reset(d_before, place, sequences, FORM)
 
 
 @triton.jit
 def store_pre_gradients(d_pre: tl.tuple, tile: Tile, place: Place, gradients: Gradients, FORM: tl.constexpr) -> None:
-    store_each(gate_pointers(gradients.pre, place.row, tile, FORM.all_slots, FORM.slots, FORM), place.exists, d_pre)
+    if FORM.traced:
+        store_columns(gradients.pre, d_pre, tile, place, FORM.slots, FORM)
+    else:
+        store_each(gate_pointers(gradients.pre, place.row, tile, FORM.all_slots, FORM.slots, FORM), place.exists, d_pre)
 
 
 @triton.jit
 def store_vector_gradients(
     d_pre: tl.tuple, d_peep: tl.tuple, tile: Tile, gradients: Gradients, add: tl.tensor, FORM: tl.constexpr
 ) -> None:
-    at = pointers(gradients.vectors, tile.first, tile, 2 * FORM.all_gates + FORM.peepholes, FORM)
-    parts, wanted = (
-        (d_pre[: FORM.gates], recurrent_slots(d_pre, FORM), d_peep),
-        tile.inside & is_given(gradients.vectors),
-    )
+    BIAS: tl.constexpr = 0 if FORM.traced else FORM.all_gates
+    at = pointers(gradients.vectors, tile.first, tile, 2 * BIAS + FORM.peepholes, FORM)
+    parts = ((), (), d_peep) if FORM.traced else (d_pre[: FORM.gates], recurrent_slots(d_pre, FORM), d_peep)
+    wanted = tile.inside & is_given(gradients.vectors)
     for k in tl.static_range(3):
-        ats = columns(at, k * FORM.all_gates + FORM.first_gate, len(parts[k]), FORM)
+        ats = columns(at, k * BIAS + FORM.first_gate, len(parts[k]), FORM)
         store_each(ats, wanted, add_each(parts[k], load_each(ats, wanted & add)))

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ...call import Sequences
 from ..buffers import Outputs, Saved
+from .masking import masked_step
 from .tiles import (
     Place,
     Tile,
@@ -18,6 +19,7 @@ from .tiles import (
     store_each,
     to_slots,
 )
+from .traced import after_reset, as_floats, store_columns, units_of
 
 
 @triton.jit
@@ -33,19 +35,36 @@ def step_forward(
     """Returns the new state, and what `record` stores."""
     bias, peep = vectors
     if sequences.reset is not None and FORM.stage == 0:
-        from_state, state = keep_where(~place.reset, from_state), keep_where(~place.reset, state)
-    pre = to_slots(from_input, from_state, FORM)
-    after, gates = FORM.step(FORM, add_each(pre, bias) if len(bias) > 0 else pre, peep, state)
-    if sequences.lengths is not None:
-        after = select_each(place.active, after, state)
-    return after, (pre, state, after, gates)
+        from_state, state = keep_where(~place.reset, from_state), after_reset(state, place, sequences, FORM)
+    if FORM.traced:
+        units = units_of(place, sequences, FORM)
+        after, kept, output = FORM.step(FORM, place.active, state, as_floats(from_input), peep, from_state, units)
+        values = ((), state, after, output, kept)
+    else:
+        pre = to_slots(from_input, from_state, FORM)
+        after, gates = masked_step(add_each(pre, bias) if len(bias) > 0 else pre, peep, state, FORM)
+        if sequences.lengths is not None:
+            after = select_each(place.active, after, state)
+        values = (pre, state, after, gates)
+    return after, values
 
 
 @triton.jit
-def record(
+def _record_traced(
+    values: tl.tuple, tile: Tile, place: Place, outputs: Outputs, saved: Saved, FORM: tl.constexpr
+) -> None:
+    """The output is in the gates' place. A time loop's blank values for padding have nothing to be saved."""
+    store_columns(outputs.y, values[3][:1], tile, place, 1, FORM)
+    if saved.operand is not None:
+        store_columns(saved.operand, keep_where(place.active, values[1][:1]), tile, place, 1, FORM)
+    if saved.floats is not None and len(values) > 4:
+        store_columns(saved.floats, values[4], tile, place, FORM.float_columns, FORM)
+
+
+@triton.jit
+def _record_built_in(
     values: tl.tuple, tile: Tile, place: Place, sequences: Sequences, outputs: Outputs, saved: Saved, FORM: tl.constexpr
 ) -> None:
-    """Padding is written too, so that every result repeats: with zeros, where the caller or a GEMM will read it."""
     pre, before, after, gates = values
     operand = before[:1]
     if sequences.lengths is not None and sequences.offsets is None:
@@ -56,7 +75,7 @@ def record(
             tl.store(pointers(saved.unprojected, place.row, tile, 1, FORM), after[0], place.exists)
     else:
         if outputs.y is not None and FORM.stage == FORM.stages - 1:
-            tl.store(pointers(outputs.y, place.row, tile, 1, FORM), after[0], place.exists)
+            tl.store(pointers(outputs.y, place.row, tile, 1, FORM), after[FORM.output], place.exists)
         if saved.operand is not None:
             at = pointers(saved.operand, place.row, tile, FORM.stages, FORM)
             store_each(columns(at, FORM.stage, 1, FORM), place.exists, operand)
@@ -67,3 +86,14 @@ def record(
         store_each(columns(at, 0, FORM.other_states, FORM), place.exists, after[1 : 1 + FORM.other_states])
     if saved.halves is not None or saved.floats is not None:
         store_each(saved_pointers(saved, place.row, tile, FORM), place.exists, pre + before[1:])
+
+
+@triton.jit
+def record(
+    values: tl.tuple, tile: Tile, place: Place, sequences: Sequences, outputs: Outputs, saved: Saved, FORM: tl.constexpr
+) -> None:
+    """Padding is written too, so that every result repeats: with zeros, where the caller or a GEMM will read it."""
+    if FORM.traced:
+        _record_traced(values, tile, place, outputs, saved, FORM)
+    else:
+        _record_built_in(values, tile, place, sequences, outputs, saved, FORM)

@@ -51,7 +51,11 @@ def make_tile(
 @triton.jit
 def time_of(step: tl.tensor, steps: tl.tensor, tile: Tile, FORM: tl.constexpr) -> tl.tensor:
     """The reverse direction starts at the end, and a shorter sequence keeps its state until its own end comes."""
-    return tl.where(tile.direction == 0, step, steps - 1 - step) if FORM.directions == 2 else step
+    if FORM.traced:
+        time = steps - 1 - step if FORM.reverse else step
+    else:
+        time = tl.where(tile.direction == 0, step, steps - 1 - step) if FORM.directions == 2 else step
+    return time
 
 
 @triton.jit
@@ -90,8 +94,15 @@ def columns(at: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, FORM: tl.co
 def gate_pointers(
     buffer: tl.tensor, row: tl.tensor, tile: Tile, COLUMNS: tl.constexpr, COUNT: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tuple:
-    """Into COUNT columns of a buffer with a column for each gate or slot, from the stage's first."""
-    return columns(pointers(buffer, row, tile, COLUMNS, FORM), FORM.first_gate, COUNT, FORM)
+    """Into COUNT columns of a buffer with a column for each gate or slot, from the stage's first.
+
+    A traced cell has one such buffer, that of its inputs, with as many columns as it needs.
+    """
+    if FORM.traced:
+        found = columns(pointers(buffer, row, tile, FORM.inputs, FORM), 0, FORM.inputs, FORM)
+    else:
+        found = columns(pointers(buffer, row, tile, COLUMNS, FORM), FORM.first_gate, COUNT, FORM)
+    return found
 
 
 @triton.jit
@@ -167,9 +178,19 @@ def state_rows(tile: Tile, batch: tl.tensor, order: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def state_offsets(tile: Tile, batch: tl.tensor, order: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Of each sample's first unit in a state. A sample's heads lie side by side."""
+    if FORM.traced:
+        rows = (tile.first + tile.sample) * FORM.directions + tile.direction
+    else:
+        rows = state_rows(tile, batch, order)
+    return rows * FORM.hidden
+
+
+@triton.jit
 def load_state(buffers: tl.tuple, tile: Tile, batch: tl.tensor, order: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     """Zeros from a null buffer."""
-    at = state_rows(tile, batch, order) * FORM.hidden + tile.unit
+    at = state_offsets(tile, batch, order, FORM) + tile.unit
     return [tl.load(buffer + at, tile.inside & is_given(buffer), 0.0).to(tl.float32) for buffer in buffers]
 
 
@@ -177,14 +198,17 @@ def load_state(buffers: tl.tuple, tile: Tile, batch: tl.tensor, order: tl.tensor
 def store_state(
     buffers: tl.tuple, state: tl.tuple, tile: Tile, batch: tl.tensor, order: tl.tensor, FORM: tl.constexpr
 ) -> None:
-    at = state_rows(tile, batch, order) * FORM.hidden + tile.unit
+    at = state_offsets(tile, batch, order, FORM) + tile.unit
     for k in tl.static_range(len(buffers)):
         tl.store(buffers[k] + at, state[k], tile.inside & is_given(buffers[k]))
 
 
 @triton.jit
 def of_direction(parameter: tl.tuple, direction: tl.tensor) -> tl.tensor:
-    return tl.where(direction == 0, parameter[0], parameter[1]) if len(parameter) == 2 else parameter[0]
+    chosen = parameter[len(parameter) - 1]
+    for k in tl.static_range(len(parameter) - 1):
+        chosen = tl.where(direction == k, parameter[k], chosen)
+    return chosen
 
 
 @triton.jit
@@ -198,18 +222,26 @@ def to_slots(from_input: tl.tuple, from_state: tl.tuple, FORM: tl.constexpr) -> 
 @triton.jit
 def recurrent_slots(slots: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
     """For each gate, the slot that its recurrent part went to."""
-    return slots[: FORM.gates - 1] + (slots[FORM.slots - 1],)
+    if FORM.traced:
+        found = slots[FORM.first_of_gates : FORM.first_of_gates + FORM.gates]
+    else:
+        found = slots[: FORM.gates - 1] + (slots[FORM.slots - 1],)
+    return found
 
 
 @triton.jit
 def load_vectors(weights: Weights, direction: tl.tensor, unit: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    """The biases, by slot, and the peephole weights. Either may be empty."""
+    """The biases, by slot, and the peephole weights. Either may be empty. A traced cell's are all peepholes."""
     bias, peep, mask = (), (), unit < FORM.hidden
     if weights.b_ih is not None:
         b_ih = columns(of_direction(weights.b_ih, direction) + unit, FORM.first_gate, FORM.gates, FORM)
         b_hh = columns(of_direction(weights.b_hh, direction) + unit, FORM.first_gate, FORM.gates, FORM)
         bias = to_slots(load_each(b_ih, mask), load_each(b_hh, mask), FORM)
-    if weights.peephole is not None:
+    if weights.peephole is not None and FORM.traced:
+        for k in tl.static_range(len(weights.peephole)):
+            at = weights.peephole[k] + direction * FORM.vector_strides[k] + unit
+            peep += (tl.load(at, mask, 0.0).to(tl.float32),)
+    elif weights.peephole is not None:
         peep = load_each(columns(of_direction(weights.peephole, direction) + unit, 0, FORM.peepholes, FORM), mask)
         peep = [p.to(tl.float32) for p in peep]
     return bias, peep

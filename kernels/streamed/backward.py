@@ -28,6 +28,7 @@ from ..step.tiles import (
     locate,
     pointers,
     recurrent_slots,
+    saved_pointers,
     store_state,
     time_of,
     zeros,
@@ -46,6 +47,7 @@ def _from_later_step(
     tile: Tile,
     weights: Weights,
     sequences: Sequences,
+    saved: Saved,
     scratch: tl.tensor,
     FORM: tl.constexpr,
     PRODUCTS: tl.constexpr,
@@ -54,8 +56,11 @@ def _from_later_step(
     total = zeros(tile, 1)[0]
     if step + 1 < steps:
         total = multiply(scratch, weights, step, batch, index, tile, FORM, PRODUCTS, 0)[0]
+        later = locate(tile, time_of(step + 1, steps, tile, FORM), sequences, batch)
+        if FORM.projected and FORM.output > 0:  # recurrent dropout's mask is the last state that was saved
+            total *= tl.load(saved_pointers(saved, later.row, tile, FORM)[FORM.slots + FORM.output], later.active, 0.0)
         if sequences.reset is not None:
-            total = tl.where(locate(tile, time_of(step + 1, steps, tile, FORM), sequences, batch).reset, 0.0, total)
+            total = tl.where(later.reset, 0.0, total)
     return total
 
 
@@ -97,7 +102,9 @@ def _undo_stage(
         vectors = load_vectors(weights, tile.direction, tile.unit, FORM)
         d_state = load_state(carried(scratch, turn, batch, 0, FORM.states, FORM), tile, batch, None, FORM)
         if OWN == 0:
-            d_first = _from_later_step(step, steps, batch, index, tile, weights, sequences, scratch, FORM, PRODUCTS)
+            d_first = _from_later_step(
+                step, steps, batch, index, tile, weights, sequences, saved, scratch, FORM, PRODUCTS
+            )
         else:
             d_first = multiply(scratch, weights, step, batch, index, tile, FORM, PRODUCTS, OWN)[0]
         d_pre, d_peep, d_state = step_backward(
@@ -123,6 +130,7 @@ def _undo_projection(
     batch: tl.tensor,
     weights: Weights,
     sequences: Sequences,
+    saved: Saved,
     gradients: Gradients,
     scratch: tl.tensor,
     FORM: tl.constexpr,
@@ -138,7 +146,7 @@ def _undo_projection(
         at = output_gradient_pointers(tile, place, sequences, gradients, PROJECTION)
         dy = tl.load(at, place.active & is_given(gradients.y), 0.0)
         d_state = load_state(carried(scratch, turn, batch, FORM.states, 1, FORM), tile, batch, None, PROJECTION)[0]
-        d_state += _from_later_step(step, steps, batch, index, tile, weights, sequences, scratch, FORM, PRODUCTS)
+        d_state += _from_later_step(step, steps, batch, index, tile, weights, sequences, saved, scratch, FORM, PRODUCTS)
         whole = tl.where(place.active, d_state + dy, 0.0)
         store_operand((whole,), scratch, step, batch, tile, PROJECTION, PRODUCTS, 1)
         tl.store(pointers(gradients.projection, place.row, tile, 1, PROJECTION), whole, place.exists)
@@ -177,7 +185,7 @@ def streamed_backward(
             waits = wait_for_operand(scratch, waits, weights, step, batch, FORM, PRODUCTS, 0, TILING)
         if FORM.projected:
             _undo_projection(
-                step, steps, batch, weights, sequences, gradients, scratch, FORM, PROJECTION, PRODUCTS, TILING
+                step, steps, batch, weights, sequences, saved, gradients, scratch, FORM, PROJECTION, PRODUCTS, TILING
             )
         for k in tl.static_range(FORM.stages - 1, -1, -1):
             if k < len(PRODUCTS) - 1:
@@ -198,7 +206,9 @@ def streamed_backward(
         for index in tl.range(tl.program_id(0), tile_count(batch, OPERAND, TILING), tl.num_programs(0), num_stages=1):
             tile = nth_tile(index, sequences, steps, batch, OPERAND, TILING)
             d_first = load_state(passed, tile, batch, None, OPERAND)[0]
-            d_first += _from_later_step(-1, steps, batch, index, tile, weights, sequences, scratch, FORM, PRODUCTS)
+            d_first += _from_later_step(
+                -1, steps, batch, index, tile, weights, sequences, saved, scratch, FORM, PRODUCTS
+            )
             store_state(d_initial[:1], (d_first,), tile, batch, sequences.order, OPERAND)
         if len(d_initial) > 1:
             carry_out(d_initial[1:], last[1:], sequences, steps, batch, FORM, TILING)

@@ -9,6 +9,7 @@ from ..buffers import Input, Outputs, Saved
 from ..step.dot import add_product, in_vectors
 from ..step.forward import record, step_forward
 from ..step.tiles import (
+    Tile,
     gate_pointers,
     is_given,
     load_each,
@@ -105,6 +106,17 @@ def _run_stage(
 
 
 @triton.jit
+def _times_mask(
+    outputs: tl.tuple, states: tl.tuple, tile: Tile, batch: tl.tensor, order: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """With a projection, recurrent dropout masks its result, with the first units of the cell's last state."""
+    if FORM.projected and FORM.output > 0:
+        mask = load_state(states[FORM.output + 1 :], tile, batch, order, FORM)[0]
+        outputs = [output * mask for output in outputs]
+    return outputs
+
+
+@triton.jit
 def _run_projection(
     step: tl.tensor,
     steps: tl.tensor,
@@ -126,11 +138,13 @@ def _run_projection(
         before = load_state(carried(scratch, step, batch, FORM.states, 1, FORM), tile, batch, None, PROJECTION)[0]
         output = multiply(scratch, weights, step, batch, index, tile, FORM, PRODUCTS, FORM.stages)[0]
         after = (tl.where(place.active, output, before),)
-        store_operand(after, scratch, step + 1, batch, tile, PROJECTION, PRODUCTS, 0)
+        states = carried(scratch, (step + 1) * FORM.stages, batch, 0, FORM.states, FORM)
+        masked = _times_mask((after[0], before), states, tile, batch, None, FORM)
+        store_operand(masked[:1], scratch, step + 1, batch, tile, PROJECTION, PRODUCTS, 0)
         store_state(carried(scratch, step + 1, batch, FORM.states, 1, FORM), after, tile, batch, None, PROJECTION)
         tl.store(pointers(outputs.y, place.row, tile, 1, PROJECTION), tl.where(place.active, output, 0.0), place.exists)
         if saved.operand is not None:
-            operand = tl.where(place.active & ~place.reset, before, 0.0)
+            operand = tl.where(place.active & ~place.reset, masked[1], 0.0)
             tl.store(pointers(saved.operand, place.row, tile, 1, PROJECTION), operand, place.exists)
 
 
@@ -159,6 +173,7 @@ def streamed_forward(
     for index in range(tl.program_id(0), tile_count(batch, OPERAND, TILING), tl.num_programs(0)):
         tile = nth_tile(index, sequences, steps, batch, OPERAND, TILING)
         first = load_state(initial[:1], tile, batch, sequences.order, OPERAND)
+        first = _times_mask(first, initial, tile, batch, sequences.order, FORM)
         store_operand(first, scratch, 0, batch, tile, OPERAND, PRODUCTS, 0)
     waits = 0
     for step in tl.range(steps, num_stages=1):  # a pipelined loop would load a step's operand before the wait for it

@@ -26,7 +26,7 @@ def _warn_once(device: torch.device, reason: str) -> None:
 
 
 @constant_when_compiled
-def _device_obstacle(device: torch.device, dtype: torch.dtype, warn: bool) -> str | None:
+def device_obstacle(device: torch.device, dtype: torch.dtype, warn: bool) -> str | None:
     found = kernel_device.obstacle(device, dtype)
     if found and found.is_fault and warn:
         _warn_once(device, found.reason)
@@ -39,7 +39,7 @@ def _kind(signature: Signature) -> tuple[Any, ...]:
 
 
 def obstacle(signature: Signature) -> str | None:
-    found = _device_obstacle(signature.device, signature.dtype, signature.backend == "auto")
+    found = device_obstacle(signature.device, signature.dtype, signature.backend == "auto")
     return found if found or torch.compiler.is_compiling() else failure(signature)
 
 

@@ -38,10 +38,12 @@ def _direction(call: Call, w: Weights, reverse: bool, state: State) -> tuple[Sta
     history: list[State] = [()] * steps
     for t in reversed(range(steps)) if reverse else range(steps):
         if reset is not None:
-            state = tuple(torch.where(reset[t], 0, each) for each in state)
+            changing = s.cell.output + 1 if s.cell.output else len(state)  # a mask stays
+            state = (*(torch.where(reset[t], 0, each) for each in state[:changing]), *state[changing:])
         new, gates = _step(s.cell, from_input[t], state, w)
         state = new if active is None else tuple(torch.where(active[t], *pair) for pair in zip(new, state, strict=True))
-        history[t] = (new[0], torch.cat(gates, -1).detach(), *new[1:]) if s.trace else new[:1]
+        output = new[0 if s.projected else s.cell.output]
+        history[t] = (output, torch.cat(gates, -1).detach(), *new[1:]) if s.trace else (output,)
     stacked = [torch.stack(values) for values in zip(*history, strict=True)]
     return state, stacked if active is None else [torch.where(active, values, 0) for values in stacked]
 

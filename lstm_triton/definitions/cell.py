@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
+from torch.nn.functional import linear
 
 Value = Any  # a tile of a kernel
 Values = tuple[Any, ...]
@@ -43,6 +44,10 @@ class Weights(NamedTuple):
     peephole: Any = None
 
 
+def recurrent_product(h: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return linear(h if mask is None else h * mask, weight, bias)
+
+
 @dataclass(frozen=True)
 class Stage:
     """One recurrent matmul and the update that follows it. The matmul's operand is always the first state."""
@@ -66,9 +71,10 @@ class Cell:
     name: str  # stored in exported programs, so it never changes
     gate_names: tuple[str, ...]  # in the order of the weights' rows
     state_names: tuple[str, ...]  # the first is the output
-    equations: Callable[[Tensor, State, Weights], tuple[State, State]]  # (W_ih x + b_ih, state) -> new state, gates
+    equations: Callable[..., tuple[State, State]]  # (W_ih x + b_ih, state, weights, [mask]) -> new state, gates
     stages: tuple[Stage, ...]
     scratch_states: int = 0  # values that one stage hands to the next
+    output: int = 0  # the state that is the step's output, if `masked.py` has made the first one a masked copy of it
     peepholes: int = 0
     splits_last_gate: bool = False  # the last gate's input and recurrent parts reach the formulas separately
     gradient_reads_output: bool = False  # `gradient` uses the first state

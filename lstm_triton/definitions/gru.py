@@ -6,15 +6,14 @@ n = tanh(W_in x + b_in + W_hn (r * h) + b_hn)    in the textbook's, which takes 
 """
 
 from torch import Tensor
-from torch.nn.functional import linear
 
-from .cell import Cell, Math, OnnxNode, Stage, State, Value, Values, Weights
+from .cell import Cell, Math, OnnxNode, Stage, State, Value, Values, Weights, recurrent_product
 
 
-def equations(x: Tensor, state: State, w: Weights) -> tuple[State, State]:
+def equations(x: Tensor, state: State, w: Weights, mask: Tensor | None = None) -> tuple[State, State]:
     (h,) = state
     x_r, x_z, x_n = x.chunk(3, -1)
-    h_r, h_z, h_n = linear(h, w.w_hh, w.b_hh).chunk(3, -1)
+    h_r, h_z, h_n = recurrent_product(h, mask, w.w_hh, w.b_hh).chunk(3, -1)
     r, z = (x_r + h_r).sigmoid(), (x_z + h_z).sigmoid()
     n = (x_n + r * h_n).tanh()
     return ((1 - z) * n + z * h,), (r, z, n)
@@ -58,12 +57,12 @@ GRU = Cell(
 )
 
 
-def textbook_equations(x: Tensor, state: State, w: Weights) -> tuple[State, State]:
+def textbook_equations(x: Tensor, state: State, w: Weights, mask: Tensor | None = None) -> tuple[State, State]:
     (h,) = state
     x_r, x_z, x_n = (x if w.b_hh is None else x + w.b_hh).chunk(3, -1)
     w_r, w_z, w_n = w.w_hh.chunk(3)
-    r, z = (x_r + linear(h, w_r)).sigmoid(), (x_z + linear(h, w_z)).sigmoid()
-    n = (x_n + linear(r * h, w_n)).tanh()
+    r, z = (x_r + recurrent_product(h, mask, w_r)).sigmoid(), (x_z + recurrent_product(h, mask, w_z)).sigmoid()
+    n = (x_n + recurrent_product(r * h, mask, w_n)).tanh()
     return ((1 - z) * n + z * h,), (r, z, n)
 
 

@@ -9,14 +9,13 @@ Peepholes show c to i and f, and c' to o.
 from dataclasses import replace
 
 from torch import Tensor
-from torch.nn.functional import linear
 
-from .cell import Cell, Math, OnnxNode, Stage, State, Value, Values, Weights
+from .cell import Cell, Math, OnnxNode, Stage, State, Value, Values, Weights, recurrent_product
 
 
-def equations(x: Tensor, state: State, w: Weights) -> tuple[State, State]:
+def equations(x: Tensor, state: State, w: Weights, mask: Tensor | None = None) -> tuple[State, State]:
     h, c = state
-    i, f, g, o = (x + linear(h, w.w_hh, w.b_hh)).chunk(4, -1)
+    i, f, g, o = (x + recurrent_product(h, mask, w.w_hh, w.b_hh)).chunk(4, -1)
     if w.peephole is not None:
         w_ci, w_cf, w_co = w.peephole.chunk(3)
         i, f = i + w_ci * c, f + w_cf * c

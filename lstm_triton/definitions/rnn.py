@@ -4,13 +4,12 @@ h' = tanh(a) or relu(a), where a = W_ih x + b_ih + W_hh h + b_hh
 """
 
 from torch import Tensor
-from torch.nn.functional import linear
 
-from .cell import Cell, Math, OnnxNode, Stage, State, Values, Weights
+from .cell import Cell, Math, OnnxNode, Stage, State, Values, Weights, recurrent_product
 
 
-def tanh_equations(x: Tensor, state: State, w: Weights) -> tuple[State, State]:
-    a = x + linear(state[0], w.w_hh, w.b_hh)
+def tanh_equations(x: Tensor, state: State, w: Weights, mask: Tensor | None = None) -> tuple[State, State]:
+    a = x + recurrent_product(state[0], mask, w.w_hh, w.b_hh)
     return (a.tanh(),), (a,)
 
 
@@ -34,8 +33,8 @@ TANH_RNN = Cell(
 )
 
 
-def relu_equations(x: Tensor, state: State, w: Weights) -> tuple[State, State]:
-    a = x + linear(state[0], w.w_hh, w.b_hh)
+def relu_equations(x: Tensor, state: State, w: Weights, mask: Tensor | None = None) -> tuple[State, State]:
+    a = x + recurrent_product(state[0], mask, w.w_hh, w.b_hh)
     return (a.relu(),), (a,)
 
 

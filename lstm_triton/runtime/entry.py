@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..backend import fused
 from ..call import Call, KernelError, Result, Signature, Trace
-from . import checks, preparation
+from . import checks, masks, preparation
 from .routing import available_route
 from .signatures import Options
 
@@ -30,7 +30,7 @@ def _collect_trace(signature: Signature, traces: Sequence[Trace]) -> dict[str, T
     found = by_layer([each.gates.detach() for each in traces], cell.gates) + by_layer([each.y for each in traces], 1)
     if cell.states > 1:
         found += by_layer([each.other_states for each in traces], cell.states - 1)
-    return dict(zip(cell.gate_names + cell.state_names, found, strict=True))
+    return {name: each for name, each in zip(cell.gate_names + cell.state_names, found, strict=True) if name}
 
 
 def with_batch(options: Options, input: Any, hx: Any, lengths: Any, reset: Any) -> tuple[Any, ...]:
@@ -63,18 +63,23 @@ def run(
     lengths: Any = None,
     reset: Any = None,
     trace: bool = False,
+    recurrent_dropout: float = 0.0,
 ) -> Any:
     """A cell returns its state; a layer its output and state, and the trace if asked."""
     options, x, packing, states, lengths, reset = with_batch(options, input, hx, lengths, reset)
     if packing is not None and torch.compiler.is_dynamo_compiling():  # its sizes are data, so no graph can hold it
         eager: Callable[..., Any] = torch.compiler.disable(run)
-        return eager(options, input, hx, weights, training, dropout, lengths, reset, trace)
+        return eager(options, input, hx, weights, training, dropout, lengths, reset, trace, recurrent_dropout)
+    if recurrent_dropout:
+        options, states = masks.add_to(options, x, packing, states, weights, recurrent_dropout)
     prepared, call = preparation.prepare(options, x, packing, states, weights, training, dropout, lengths, reset, trace)
     try:
         y, final, traces = prepared.run(call)
     except KernelError as error:
         y, final, traces = _fall_back(call, error)
     output: Any = y
+    if recurrent_dropout:
+        final = masks.remove_from(call.signature, final)
     traced = _collect_trace(call.signature, traces) if trace else {}
     if packing is not None:
         output = PackedSequence._make((y, packing.batch_sizes, packing.sorted_indices, packing.unsorted_indices))

@@ -22,6 +22,7 @@ from ..torch_internals import (
     is_dynamic,
     is_intercepted,
     is_lazy,
+    is_recording_a_cell,
     make_matcher,
 )
 from . import checks, sequences, settings
@@ -83,7 +84,7 @@ def _autocast_dtype(x: Tensor) -> torch.dtype | None:
 def _folds(options: Options, weights: Sequence[Tensor], steps: int, shape: Sequence[int], tracer: str) -> bool:
     """A compiler makes a graph for each answer. An exported program must serve every size, so it folds only if sure."""
     hidden, width = weights[1].shape[0] // options.cell.gates, weights[1].shape[-1]
-    if is_certain(steps == 1) or not folding.suits(hidden, width):
+    if is_certain(steps == 1) or options.cell.output or not folding.suits(hidden, width):
         return False
     pays = folding.pays(hidden, shape[0] * (shape[1] if len(shape) == 3 else 1))
     return is_certain(pays) if tracer == "export" else bool(pays)
@@ -126,6 +127,8 @@ def _work_out(
         folded=facts.folds and not exact,
         vetted=not (tracer or observed) and not any(map(is_lazy, tensors)),
     )
+    if not tracer and is_recording_a_cell():  # which, like an exported program, wants PyTorch's own operators
+        tracer = "export"
     route = choose_route(signature, tracer, observed, tracer == "export" and is_dynamic(steps))
     return Prepared(signature, route, make_runner(route, signature, is_eager=not (tracer or observed)), mixed)
 

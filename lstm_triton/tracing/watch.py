@@ -1,0 +1,230 @@
+"""All the Python state that a cell can read: its attributes, its submodules', and its functions' globals and closures.
+
+A trace holds for one `fingerprint`. Tensors are no part of that, since every call reads them anew.
+"""
+
+import random
+import sys
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from operator import is_
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from ..torch_internals import GLOBAL_MODULE_HOOKS, MODULE_HOOKS, MODULE_MEMBERS
+from .values import Obstacle
+
+MOST_OBJECTS = 20_000
+_LIBRARIES = {"torch", "numpy", "triton", "lstm_triton", "typing_extensions", *sys.stdlib_module_names}
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, torch.dtype, torch.device, numpy.generic)
+_CHANGE_WHEN_READ = (Iterator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+_BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
+_NEVER_READ_BY_A_STEP = {"__init__", "__dict__", "__weakref__", "__doc__", "__annotations__", "__slotnames__"}
+
+
+def _is_library(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] in _LIBRARIES
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in _names_in(each)]
+    return [*code.co_names, *inner]
+
+
+class _Variables:
+    """Some of a scope's variables, as they are now."""
+
+    def __init__(self, scope: Any, names: Iterable[str]) -> None:
+        self.scope, self.names = scope, [name for name in dict.fromkeys(names) if name in scope]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.scope.get, self.names)
+
+
+class _Attributes:
+    """Likewise for what has no dictionary: a closure's cell, or an object with slots."""
+
+    def __init__(self, owner: Any, names: Iterable[str]) -> None:
+        self.owner, self.names = owner, list(names)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (getattr(self.owner, name, None) for name in self.names)
+
+
+class Snapshot:
+    def __init__(self, root: Any) -> None:
+        self.root, self.obstacle = root, ""
+        self.tensors: list[Tensor] = []
+        self.labels: list[str] = []
+        self.opaque: list[Any] = []  # in the fingerprint by their ids, so whoever keeps that must keep these
+        self._views: list[Iterable[Any]] = []  # each follows its container
+        self._containers: list[Any] = []
+        self._arrays: list[tuple[numpy.ndarray, bytes]] = []
+        self._tokens: list[Any] = []
+        self._visited: dict[int, tuple[int, Any]] = {}
+        try:
+            self._visit(root, "")
+            self._forbid_hooks(GLOBAL_MODULE_HOOKS, "every module")
+        except (Obstacle, RecursionError):
+            self.obstacle = f"the cell refers to more than {MOST_OBJECTS:,} Python objects, too many to watch"
+        self.fingerprint = (self.obstacle, *self._tokens)
+        self._seen = list(chain.from_iterable(self._views))
+
+    def is_current(self) -> bool:
+        now = list(chain.from_iterable(self._views))
+        if self._arrays and any([array.tobytes() != content for array, content in self._arrays]):
+            return False
+        return len(now) == len(self._seen) and all(map(is_, now, self._seen))
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Undoes what a traced step does to Python's state, and raises: the loop would have done it at every step."""
+        contents = [(each, dict(each) if isinstance(each, dict) else list(each)) for each in self._containers]
+        variables = [(each, list(each)) for each in self._views if isinstance(each, _Variables | _Attributes)]
+        python_random, numpy_random = random.getstate(), numpy.random.get_state()
+        try:
+            yield
+        finally:
+            drew = random.getstate() != python_random or not all(
+                map(numpy.array_equal, numpy.random.get_state(), numpy_random)
+            )
+            if drew:
+                random.setstate(python_random)
+                numpy.random.set_state(numpy_random)
+            if changed := not self.is_current():
+                self._restore(contents, variables)
+        if drew:
+            raise Obstacle("the cell draws random numbers outside PyTorch")
+        if changed:
+            raise Obstacle("the cell changes an attribute or a variable when it runs")
+
+    def _restore(self, contents: list[tuple[Any, Any]], variables: list[tuple[Any, list[Any]]]) -> None:
+        for container, content in contents:
+            container.clear()
+            (container.update if isinstance(container, dict | set) else container.extend)(content)
+        for view, values in variables:
+            for name, now, before in zip(view.names, list(view), values, strict=True):
+                if now is not before and isinstance(view, _Variables):
+                    view.scope[name] = before
+                elif now is not before:
+                    setattr(view.owner, name, before)
+        for array, content in self._arrays:
+            if array.tobytes() != content:
+                array[...] = numpy.frombuffer(content, array.dtype).reshape(array.shape)
+
+    def _forbid_hooks(self, hooks: Iterable[dict[Any, Any]], owner: str) -> None:
+        for each in hooks:
+            self._views.append(each)
+            if each:
+                self.obstacle = f"{owner} has a hook, which must run at every step"
+
+    def _visit_all(self, names: Iterable[Any], values: Iterable[Any], label: str) -> None:
+        for name, value in zip(names, values, strict=True):
+            self._tokens.append(name)
+            self._visit(value, f"{label}.{name}".lstrip("."))
+        self._tokens.append(None)
+
+    def _visit_view(self, view: _Variables | _Attributes, label: str) -> None:
+        if view.names:
+            self._views.append(view)
+            self._visit_all(view.names, view, label)
+
+    def _visit_dict(self, mapping: dict[Any, Any], label: str, left_out: Any = ()) -> None:
+        self._views += (mapping.keys(), mapping.values())
+        self._containers.append(mapping)
+        names = [name for name in mapping if name not in left_out]
+        self._visit_all(names, [mapping[name] for name in names], label)
+
+    def _visit_function(self, function: FunctionType) -> None:
+        names = _names_in(function.__code__)
+        self._tokens.append(function.__code__)
+        self._visit((function.__defaults__, function.__kwdefaults__), "")
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if name != "__class__" and "empty" not in repr(cell):
+                self._visit_view(_Attributes(cell, ["cell_contents"]), name)
+        scopes = [function.__globals__]
+        for scope in scopes:  # grows by the modules that the function names, as in `config.scale`
+            self._visit_view(variables := _Variables(scope, names), "")
+            modules = [each for each in variables if isinstance(each, ModuleType) and not _is_library(each.__name__)]
+            scopes += [vars(each) for each in modules if not any(vars(each) is known for known in scopes)]
+
+    def _visit_class(self, kind: type) -> None:
+        self._tokens.append(kind)
+        for base in kind.__mro__:
+            if not _is_library(base.__module__):
+                self._views.append(vars(base).values())
+                names = [name for name in vars(base) if name not in _NEVER_READ_BY_A_STEP]
+                self._visit_all(names, [vars(base)[name] for name in names], "")
+
+    def _visit_module(self, module: nn.Module, label: str) -> None:
+        owner = f"the cell's {label}" if label else "the cell"
+        if isinstance(module, torch.jit.ScriptModule):
+            self.obstacle = f"{owner} is a TorchScript module, whose attributes cannot be watched"
+            return
+        self._forbid_hooks([vars(module)[name] for name in MODULE_HOOKS], owner)
+        self._visit_dict(vars(module), label, _BOOKKEEPING)
+        for name in MODULE_MEMBERS:
+            self._visit_dict(vars(module)[name], label)
+
+    def _visit_object(self, value: Any, label: str) -> None:
+        self._views.append(_Attributes(value, ["__class__"]))  # `convert` and parametrizations change it
+        self._visit(type(value), "")
+        if isinstance(value, nn.Module):
+            self._visit_module(value, label)
+        elif hasattr(value, "__dict__"):
+            self._visit_dict(vars(value), label)
+        else:
+            slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ())]
+            self._visit_view(_Attributes(value, slots), label)
+
+    def _visit(self, value: Any, label: str) -> None:
+        if len(self._tokens) > 2 * MOST_OBJECTS:
+            raise Obstacle
+        if isinstance(value, _PLAIN):
+            self._tokens.append(repr(value))
+            return
+        if id(value) in self._visited:
+            self._tokens.append(self._visited[id(value)][0])
+            return
+        self._visited[id(value)] = len(self._visited), value
+        self._tokens.append(type(value))
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+            self.labels.append(label)
+        elif isinstance(value, dict):
+            self._visit_dict(value, label)
+        elif isinstance(value, tuple | frozenset | list | set | deque):
+            if not isinstance(value, tuple | frozenset):
+                self._views.append(value)
+                self._containers.append(value)
+            self._visit_all(range(len(value)), value, label)
+        elif isinstance(value, numpy.ndarray):
+            self._arrays.append((value, value.tobytes()))
+            self._tokens += (value.shape, value.dtype, self._arrays[-1][1])
+        elif isinstance(value, _CHANGE_WHEN_READ):
+            self.obstacle = f"the cell refers to {label}, a {type(value).__name__}, which changes when it is read"
+        elif isinstance(value, FunctionType) and not _is_library(value.__globals__.get("__name__")):
+            self._visit_function(value)
+        elif isinstance(value, FunctionType) and hasattr(value, "__wrapped__"):
+            self._visit(value.__wrapped__, label)
+        elif isinstance(value, MethodType):
+            self._visit((value.__func__, value.__self__), label)
+        elif isinstance(value, partial):
+            self._visit((value.func, value.args, value.keywords), label)
+        elif isinstance(value, staticmethod | classmethod | property):
+            self._visit(value.fget if isinstance(value, property) else value.__func__, label)
+        elif isinstance(value, type):
+            self._visit_class(value)
+        elif isinstance(value, nn.Module | SimpleNamespace | Namespace) or not _is_library(type(value).__module__):
+            self._visit_object(value, label)
+        else:
+            self._tokens.append(id(value))
+            self.opaque.append(value)
