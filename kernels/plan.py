@@ -27,7 +27,15 @@ class Resident(NamedTuple):
     splits: int = 1  # warps that share a forward dot product
     directions_in_turn: bool = False  # the device holds only one at a time
     early: bool = False  # a block starts reading the next tile's message before it works on this one
-    ahead: int = 3  # in one block, steps between the prefetch of a row and its use: enough to cover a read from HBM
+    ahead: int = 3  # steps between the prefetch of a row and its use: enough to cover a read from HBM
+    in_cluster: bool = False  # the blocks write into each other's shared memory
+    parked: int = 0  # pieces of W_hh, each [units, chunk], that a block keeps in shared memory
+    loads_first: bool = False
+    probe: int = 0
+
+    @property
+    def uses_mailboxes(self) -> bool:
+        return self.blocks > 1 and not self.in_cluster
 
 
 class Streamed(NamedTuple):
@@ -81,7 +89,7 @@ def cdiv(a: int, b: int) -> int:
 
 def shared_tiling(hidden: int, units: int, tiles: int) -> Resident:
     sizes = cdiv(hidden, units), units, 8, tiles, cdiv(hidden, CHUNK), CHUNK, WARPS, CHUNK // units
-    return Resident(*sizes, early=tiles > 1)
+    return Resident(*sizes, early=tiles > 1, loads_first=tiles > 1, ahead=0)
 
 
 def fitting_units(cell: Cell, hidden: int) -> list[int]:

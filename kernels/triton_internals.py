@@ -101,10 +101,26 @@ class Kernel:
             self.run = self.compiled.run  # builds Triton's launcher and loads the binary
         except Exception as error:
             raise KernelError(f"{function.__name__} could not be compiled ({describe(error)})") from error
-        self.constants = constants
+        self.constants, self.cluster = constants, 1
         self._without_hooks = (self.compiled.function, self.compiled.packed_metadata, None, None, None)
 
+    def launch_in_clusters(self, blocks: int, extra_bytes: int) -> int:
+        """From now on, and with that much more shared memory. Returns how many clusters the device runs at once.
+
+        Triton's `num_ctas` would spread each tensor over a cluster, so only its launcher is told.
+        """
+        compiled, self.cluster = self.compiled, blocks
+        shared = triton.cdiv(compiled.metadata.shared, 128) * 128 + extra_bytes
+        compiled.packed_metadata = (compiled.metadata.num_warps, blocks, shared)
+        self._without_hooks = (compiled.function, compiled.packed_metadata, None, None, None)
+        try:  # asking also allows the kernel that memory, and clusters of more than eight
+            return int(driver.active.utils.cuOccupancyMaxActiveClusters(compiled.function, shared, blocks))
+        except Exception as error:
+            raise KernelError(f"{compiled.name} cannot run in clusters of {blocks} ({describe(error)})") from error
+
     def launch(self, grid: tuple[int, int], stream: int, arguments: tuple[Any, ...]) -> None:
+        if self.cluster > 1:  # Triton's launcher counts clusters
+            grid = (grid[0] // self.cluster, grid[1])
         enter, leave = _hooks.launch_enter_hook, _hooks.launch_exit_hook
         try:
             if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):  # a profiler is listening

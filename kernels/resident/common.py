@@ -15,6 +15,14 @@ def operand_type(stored: gl.dtype) -> gl.dtype:
     return gl.float16 if stored == gl.float32 else stored
 
 
+@gluon.constexpr_function
+def neighbours(layout: gl.DistributedLinearLayout | gl.SliceLayout) -> int:
+    """The units of one sample that a thread holds, in a layout of [samples, units]."""
+    if isinstance(layout, gl.SliceLayout):
+        return layout.parent.size_per_thread[-1]
+    return 1 << sum(unit > 0 for _, unit in layout.reg_bases)
+
+
 @gluon.jit
 def indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, layout: gl.constexpr) -> gl.tuple:
     rows, columns = gl.arange(0, ROWS, gl.SliceLayout(1, layout)), gl.arange(0, COLUMNS, gl.SliceLayout(0, layout))

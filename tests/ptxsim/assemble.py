@@ -62,10 +62,26 @@ def _control(ins: Instruction, labels: dict[str, int]) -> _Encoded | None:
         return _Encoded(Op.bra, [], [], offset=labels[ins.operands[0]])
     if ins.opcode in ("fence", "membar", "nanosleep", "prefetch") or "warp" in ins.modifiers:
         return _Encoded(Op.nothing, [], [])
+    if ins.opcode == "barrier" and "cluster" in ins.modifiers:  # a warp counts as arrived only once it waits
+        return _Encoded(Op.bar if "wait" in ins.modifiers else Op.nothing, [], [], mode=1)
     if ins.opcode in ("bar", "barrier") and ins.operands == ["0"]:
         return _Encoded(Op.bar, [], [])
     op = {"ret": Op.exit, "exit": Op.exit, "trap": Op.trap}.get(ins.opcode)
     return op and _Encoded(op, [], [])
+
+
+def _cluster(ins: Instruction) -> _Encoded | None:
+    mods, operands = set(ins.modifiers), ins.operands
+    if ins.opcode == "mapa":
+        return _Encoded(Op.mapa, _names(operands[0]), _names(*operands[1:]))
+    if ins.opcode == "st" and {"async", "b32"} <= mods:
+        (base, offset), (barrier, _) = _address(operands[0]), _address(operands[2])
+        return _Encoded(Op.st_async, [], [base, barrier, *_names(operands[1])], offset=offset)
+    kinds = {"init": Op.mbarrier_init, "expect_tx": Op.mbarrier_expect, "parity": Op.mbarrier_wait}
+    if ins.opcode != "mbarrier" or not (kind := mods & kinds.keys()):
+        return None
+    base, offset = _address(operands[-2])
+    return _Encoded(kinds[kind.pop()], _names(*operands[:-2]), [base, *_names(operands[-1])], offset=offset)
 
 
 def _memory(ins: Instruction) -> _Encoded | None:
@@ -159,7 +175,7 @@ def assemble(program: Program) -> Binary:
     code = np.zeros((len(program.instructions) + 1, isa.COLUMNS), np.int64)
     code[-1, isa.OPCODE] = Op.exit
     for row, ins in zip(code, program.instructions, strict=False):
-        e = _control(ins, program.labels) or _memory(ins) or _atomic(ins) or _computation(ins)
+        e = _control(ins, program.labels) or _cluster(ins) or _memory(ins) or _atomic(ins) or _computation(ins)
         if not e or any(name.startswith("!") for name in e.sources):
             raise NotImplementedError(f"the simulator lacks `{ins.text}` ({ins.source_line})")
         if e.op == Op.mov:  # a parameter's address is its slot

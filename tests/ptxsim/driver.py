@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, wraps
 from importlib import import_module
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ from .pointers import span_of, spans_holding
 from .scheduler import KernelFault, Launch
 
 SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 110: 232448, 120: 101376}
+# A cluster's SMs must be of one group. These sizes give the numbers of clusters that an H200 reported.
+H200_SM_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8, 2, 2, 2, 2)
 
 
 def _runtime_arguments(types: Any, values: Any) -> Iterator[tuple[str, Any]]:
@@ -56,6 +58,13 @@ def _parameters(types: Any, values: Any) -> tuple[list[int], np.ndarray]:
     return bits, np.array(sorted(spans - {None}), np.int64).reshape(-1, 2)
 
 
+class Config(NamedTuple):
+    warps: int
+    cluster_blocks: int
+    shared_bytes: int
+    cooperative: bool
+
+
 class SimulatedDriver:
     # One for all drivers: the package keeps the function that it finds there.
     cublas = Cublas(executes=lambda: drivers.active.execute)
@@ -81,6 +90,12 @@ class SimulatedDriver:
         shared = SHARED_BYTES[self.arch]
         return {"max_shared_mem": shared, "multiprocessor_count": self.sms, "max_num_regs": 65536, "warpSize": 32}
 
+    def cuOccupancyMaxActiveClusters(self, function: str, shared: int, blocks: int) -> int:
+        if self.arch < 90 or blocks > 16 or shared > SHARED_BYTES[self.arch]:
+            raise RuntimeError("invalid argument")
+        groups = H200_SM_GROUPS if self.sms == sum(H200_SM_GROUPS) else [self.sms]
+        return sum(sms // blocks for sms in groups)
+
     def load_binary(self, name: str, binary: bytes, shared: int, device: int) -> tuple[Any, ...]:
         return name, name, 0, 0, 1024
 
@@ -100,22 +115,25 @@ class SimulatedDriver:
             if enter_hook is not None:
                 enter_hook(launch_metadata)
             if driver.execute:
-                driver.launch(binary(), metadata, (x, y, z), *_parameters(source.signature.values(), arguments))
+                config = Config(*packed_metadata, metadata.launch_cooperative_grid)
+                grid = (x * config.cluster_blocks, y, z)
+                driver.launch(binary(), config, grid, *_parameters(source.signature.values(), arguments))
             if exit_hook is not None:
                 exit_hook(launch_metadata)
 
         return run
 
     def launch(
-        self, binary: Binary, metadata: Any, grid: tuple[int, int, int], bits: list[int], spans: np.ndarray
+        self, binary: Binary, config: Config, grid: tuple[int, int, int], bits: list[int], spans: np.ndarray
     ) -> None:
-        if metadata.launch_cooperative_grid and prod(grid) > self.sms:
+        if config.cooperative and prod(grid) > self.sms:
             raise KernelFault(f"a cooperative launch of {prod(grid)} blocks does not fit {self.sms} SMs")
         if max(grid[1:]) > 65535:
             raise KernelFault(f"the grid {grid} is too large")
         # Triton appends two scratch pointers
         parameters = dict(zip((name for _, name in binary.program.params), [*bits, 0, 0], strict=True))
-        Launch(binary, grid, metadata.num_warps, metadata.shared, parameters, spans, self.rng).run(self.sms)
+        sizes = (grid, config.warps, config.shared_bytes)
+        Launch(binary, *sizes, parameters, spans, self.rng, config.cluster_blocks).run(self.sms)
 
 
 def _while_simulating(real: Callable[[], Any], answer: Any) -> Callable[[], Any]:

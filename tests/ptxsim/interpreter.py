@@ -1,6 +1,22 @@
 """One warp's control flow."""
 
-from .isa import ARRIVED, EPOCH, FAULT_AT, GUARD, LANE_PCS, MODE, OFFSET, OPCODE, POLLED, TARGETS, Op, Space, Stop
+from .cluster import run_cluster
+from .isa import (
+    ARRIVED,
+    EPOCH,
+    FAULT_AT,
+    FOR_CLUSTER,
+    GUARD,
+    LANE_PCS,
+    MODE,
+    OFFSET,
+    OPCODE,
+    POLLED,
+    TARGETS,
+    Op,
+    Space,
+    Stop,
+)
 from .lanes import run_lanes
 from .memory import run_memory
 from .values import compiled
@@ -32,7 +48,7 @@ def _earliest(state, end):
 
 
 @compiled
-def run_warp(code, registers, state, shared, spans, copies, scratch):
+def run_warp(code, registers, state, shared, cluster, spans, copies, scratch):
     """Run until a barrier, a jump back after a poll, an atomic that changes memory, the end or a fault.
 
     Diverged lanes run lowest address first.
@@ -58,7 +74,12 @@ def run_warp(code, registers, state, shared, spans, copies, scratch):
                 active &= ~((registers[abs(guard), lane] & 1 ^ (guard > 0)) << lane)
         if not active or op == Op.nothing:
             continue
-        if op >= Op.ld:
+        if op >= Op.mapa:
+            polled |= op == Op.mbarrier_wait
+            stop = run_cluster(ins, registers, active, state, shared, cluster)
+            if stop:
+                return stop
+        elif op >= Op.ld:
             polled |= (op == Op.ld and ins[MODE] == Space.polled) or (op == Op.atom and ins[TARGETS] > 0)
             state[POLLED] |= polled
             stop = run_memory(ins, registers, active, state, shared, spans, copies, scratch)
@@ -73,6 +94,7 @@ def run_warp(code, registers, state, shared, spans, copies, scratch):
             return Stop.trap.value
         elif op == Op.bar:
             _move(state, lanes, pc)
+            state[FOR_CLUSTER] = ins[MODE]
             state[ARRIVED] |= active  # the others may still be on their way, at a higher address
             pc, lanes, following = _earliest(state, end)
         else:

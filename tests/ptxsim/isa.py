@@ -13,7 +13,8 @@ Op = IntEnum(
     add sub mul mad mad_wide mad_hi div rem neg abs min max
     min_nan max_nan copysign ex2 lg2 tanh sqrt rsqrt rcp setp set cvt
     shfl vote redux movmatrix mma
-    ld st atom ldmatrix stmatrix cp_async cp_commit cp_wait""",
+    ld st atom ldmatrix stmatrix cp_async cp_commit cp_wait
+    mapa st_async mbarrier_init mbarrier_expect mbarrier_wait""",
 )
 Test = IntEnum("Test", "eq ne lt le gt ge nan num", start=0)
 UNORDERED = 8  # added to a Test
@@ -27,7 +28,7 @@ Space = IntEnum("Space", "plain polled shared", start=0)
 FLUSH = 1  # MODE of float arithmetic with .ftz, and of integer arithmetic with .relu
 
 # Why a warp stopped. Everything from `trap` on is a fault.
-Stop = IntEnum("Stop", "barrier poll signal exit trap misaligned out_of_bounds race runaway")
+Stop = IntEnum("Stop", "barrier poll signal exit trap misaligned out_of_bounds race no_mbarrier runaway")
 
 # A type is its width in bits plus these flags.
 WIDTH, SIGNED, FLOAT, BRAIN, TENSOR_FLOAT, PAIR = 127, 128, 256, 512, 1024, 2048
@@ -37,7 +38,8 @@ TYPES |= {kind + str(bits): bits | (SIGNED if kind == "s" else 0) for kind in "b
 TYPES |= {f"{name}x2": TYPES[name] | PAIR for name in ("f16", "bf16", "f32")}
 TYPES["tf32"] = F32 | TENSOR_FLOAT
 
-# Columns of a warp's state; the last 32 hold each lane's program counter. ARRIVED is the lanes at a barrier.
-WARP, EPOCH, STORED, POLLED, FAULT_AT, COPIES, GROUP, ARRIVED, LANE_PCS = range(9)
+# Columns of a warp's state; the last 32 hold each lane's program counter. ARRIVED is the lanes at a barrier,
+# and FOR_CLUSTER says that it is the whole cluster's.
+WARP, EPOCH, STORED, POLLED, FAULT_AT, COPIES, GROUP, ARRIVED, FOR_CLUSTER, LANE_PCS = range(10)
 
 POISON = 0x7FC1_7FC1_7FC1_7FC1  # NaN in every float format

@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 typedef CUresult (*Launch)(CUfunction, CUstream, unsigned x, unsigned y, unsigned z, unsigned threads,
-                           unsigned shared_bytes, int cooperative, void **parameters);
+                           unsigned shared_bytes, unsigned cluster_blocks, int cooperative, void **parameters);
 
 static Launch launch;
 static int multiprocessors, shared_bytes;
@@ -17,11 +17,14 @@ void configure(Launch handler, int multiprocessor_count, int shared_limit) {
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
   int cooperative = 0;
-  for (unsigned k = 0; k < config->numAttrs; k++)
-    if (config->attrs[k].id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) cooperative = config->attrs[k].value.cooperative;
+  unsigned cluster_blocks = 1;
+  for (const CUlaunchAttribute *each = config->attrs; each < config->attrs + config->numAttrs; each++) {
+    if (each->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) cooperative = each->value.cooperative;
+    if (each->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) cluster_blocks = each->value.clusterDim.x;
+  }
   if (!context) return CUDA_ERROR_INVALID_CONTEXT;
   return launch(function, config->hStream, config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX,
-                config->sharedMemBytes, cooperative, parameters);
+                config->sharedMemBytes, cluster_blocks, cooperative, parameters);
 }
 
 CUresult cuGetErrorString(CUresult error, const char **text) {
@@ -60,6 +63,8 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
 CUresult cuFuncSetCacheConfig(CUfunction function, CUfunc_cache config) ANSWER()
 CUresult cuPointerGetAttribute(void *data, CUpointer_attribute attribute, CUdeviceptr pointer)
     ANSWER(*(CUdeviceptr *)data = pointer)
+CUresult cuOccupancyMaxActiveClusters(int *count, CUfunction function, const CUlaunchConfig *config)
+    ANSWER(*count = multiprocessors / config->attrs[0].value.clusterDim.x)
 
 /* Only printf in a kernel needs these. */
 CUresult cuCtxGetLimit(size_t *value, CUlimit limit) { return CUDA_ERROR_NOT_SUPPORTED; }

@@ -9,7 +9,6 @@ import threading
 import traceback
 from ctypes import POINTER, c_int, c_uint, c_void_p
 from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,14 +17,14 @@ import triton
 from triton.backends.nvidia import driver as nvidia
 
 from .assemble import Binary, assemble
-from .driver import SHARED_BYTES, SimulatedDriver, activate
+from .driver import SHARED_BYTES, Config, SimulatedDriver, activate
 from .isa import TYPES, WIDTH
 from .parse import parse
 from .pointers import spans_holding
 
 STREAM = 0x57EA_0000_0000
 SUCCESS, LAUNCH_FAILED, COOPERATIVE_LAUNCH_TOO_LARGE = 0, 719, 720
-_Handler = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, *[c_uint] * 5, c_int, POINTER(c_void_p))
+_Handler = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, *[c_uint] * 6, c_int, POINTER(c_void_p))
 
 
 class Launched(NamedTuple):
@@ -64,7 +63,7 @@ class RealLauncherDriver(SimulatedDriver):
         (ptx,) = (path for path in files.values() if path.endswith(".ptx"))
         self._binaries[function] = assemble(parse(Path(ptx).read_text()))
 
-    def _handle(self, function, stream, x, y, z, threads, shared, cooperative, parameters) -> int:
+    def _handle(self, function, stream, x, y, z, threads, shared, cluster, cooperative, parameters) -> int:
         if cooperative and x * y * z > self.cooperative_blocks:
             return COOPERATIVE_LAUNCH_TOO_LARGE
         self.launched.append(Launched(threading.current_thread().name, stream, bool(cooperative)))
@@ -74,8 +73,8 @@ class RealLauncherDriver(SimulatedDriver):
             raw = [ctypes.string_at(parameters[k], size) for k, size in enumerate(sizes)]
             bits = [int.from_bytes(each, "little", signed=True) for each in raw]
             spans = spans_holding(value for value, size in zip(bits, sizes, strict=True) if size == 8)
-            metadata = SimpleNamespace(num_warps=threads // 32, shared=shared, launch_cooperative_grid=cooperative)
-            self.launch(binary, metadata, (x, y, z), bits, np.array([*spans.values()], np.int64).reshape(-1, 2))
+            config = Config(threads // 32, cluster, shared, cooperative)
+            self.launch(binary, config, (x, y, z), bits, np.array([*spans.values()], np.int64).reshape(-1, 2))
         except Exception:  # it cannot cross the launcher's C code
             traceback.print_exc()
             return LAUNCH_FAILED

@@ -42,18 +42,18 @@ from ...step.tiles import (
     zeros,
 )
 from ...triton_internals import barrier
-from ..common import indices, largest_bits, operand_type, scales
-from . import shared_memory
+from .. import shared_memory
+from ..common import indices, largest_bits, neighbours, operand_type, scales
+from ..reading_ahead import prefetch_saved, set_aside, start_fetch, take_up
 from .layouts import (
     backward_layout,
     for_result_columns,
     in_layout,
     mma_layout,
-    neighbours,
     one_of_each_pair,
     right_layout,
 )
-from .schedule import look_ahead, own_tile, place_of, places_ahead, prefetch, set_aside, take_up
+from .schedule import look_ahead, own_tile, place_of, places_ahead
 from .weights import hold_weights
 
 
@@ -187,34 +187,6 @@ def _receive(buffer: gl.tensor, FORM: gl.constexpr, TILING: gl.constexpr) -> gl.
 
 
 @gluon.jit
-def _prefetch(
-    tile: Tile, place: Place, sequences: Sequences, saved: Saved, gradients: Gradients, FORM: gl.constexpr
-) -> None:
-    """What `fetch` will read."""
-    if saved.halves is not None:
-        prefetch(
-            pointers(saved.halves, place.row, tile, FORM.half_columns, FORM), FORM.half_columns, tile, place.active
-        )
-    if saved.floats is not None:
-        at = pointers(saved.floats, place.row, tile, FORM.float_columns, FORM)
-        prefetch(at, FORM.float_columns, tile, place.active)
-    if FORM.gradient_reads_output:
-        prefetch(pointers(saved.operand, place.row, tile, 1, FORM), 1, tile, place.active)
-    if gradients.other_states is not None:
-        at = pointers(gradients.other_states, place.row, tile, FORM.other_states, FORM)
-        prefetch(at, FORM.other_states, tile, place.active & is_given(gradients.other_states))
-    at = output_gradient_pointers(tile, place, sequences, gradients, FORM)
-    prefetch(at, 1, tile, place.active & is_given(gradients.y))
-
-
-@gluon.jit
-def _start_fetch(
-    tile: Tile, place: Place, sequences: Sequences, saved: Saved, gradients: Gradients, FORM: gl.constexpr
-) -> gl.tuple:
-    return [set_aside(each) for each in fetch(tile, place, sequences, saved, gradients, FORM)]
-
-
-@gluon.jit
 def _load_biases(at: gl.tensor, COUNT: gl.constexpr, STRIDE: gl.constexpr) -> gl.tuple:
     biases = ()
     for k in gl.static_range(COUNT):
@@ -263,11 +235,11 @@ def resident_backward(
         coming, soon, known = look_ahead(known, place, step, -1, needed, tile, sequences, batch, FORM, TILING)
         dh = _receive(written, FORM, TILING)
         if TILING.ahead > 0 and TILING.samples < 8:  # with eight, a step itself outlasts a read from HBM
-            _prefetch(tile, soon, sequences, saved, gradients, FORM)
+            prefetch_saved(tile, soon, sequences, saved, gradients, FORM)
         d_state = add_to(d_state, 0, gl.where(done > 0, dh, 0.0) * late_unscale)  # at first nothing was written
         fetched = [take_up(waiting[k], first[k]) for k in (0, 1, 2, 3)]
         if TILING.samples == 2:  # there is room for two steps' values, and a step may be no longer than a load
-            waiting = _start_fetch(tile, coming, sequences, saved, gradients, FORM)
+            waiting = start_fetch(tile, coming, sequences, saved, gradients, FORM)
         vectors = (_load_biases(bias_at, len(bias), BIAS) if PARKS_BIAS else bias, peep)
         d_pre, d_peep, d_state = step_backward(fetched, vectors, d_state, tile, place, sequences, FORM)
         recurrent = recurrent_slots(d_pre, FORM)
@@ -276,7 +248,7 @@ def resident_backward(
         totals = add_each(totals, d_pre + d_peep)
         store_pre_gradients(d_pre, tile, place, gradients, FORM)
         if TILING.samples > 2:  # no load can pass those stores, so it finds this step's registers free
-            waiting = _start_fetch(tile, coming, sequences, saved, gradients, FORM)
+            waiting = start_fetch(tile, coming, sequences, saved, gradients, FORM)
         _multiply_and_send(recurrent, held, early_unscale, free, tile, FORM, TILING)
         barrier()
         written, free = free, written

@@ -28,24 +28,23 @@ from ...step.tiles import (
     load_vectors,
     locate,
     of_direction,
-    pointers,
     store_state,
     zeros,
 )
 from ...triton_internals import barrier
-from ..common import indices, largest_bits, operand_type, scale_for, unscale_for
-from . import shared_memory
+from .. import shared_memory
+from ..common import indices, largest_bits, neighbours, operand_type, scale_for, unscale_for
+from ..reading_ahead import load_input, prefetch_input, set_aside, take_up
 from .layouts import (
     for_result_columns,
     forward_layout,
     in_layout,
     mma_layout,
-    neighbours,
     one_of_each_pair,
     right_layout,
 )
 from .scaling import largest_exponent, maximum_of
-from .schedule import look_ahead, own_tile, place_of, places_ahead, prefetch, set_aside, take_up
+from .schedule import look_ahead, own_tile, place_of, places_ahead
 from .weights import hold_weights
 
 
@@ -144,11 +143,6 @@ def _multiply(w: gl.tuple, parts: gl.tuple, TILING: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _fetch(projected: gl.tensor, tile: Tile, place: Place, FORM: gl.constexpr) -> gl.tuple:
-    return load_each(gate_pointers(projected, place.row, tile, FORM.gates, FORM.gates, FORM), place.active)
-
-
-@gluon.jit
 def resident_forward(
     steps: gl.int32,
     batch: gl.int32,
@@ -173,7 +167,7 @@ def resident_forward(
     vectors = load_vectors(weights, tile.direction, tile.unit, FORM)
     state = load_state(initial, tile, batch, sequences.order, FORM)
     place = place_of(0, needed, tile, sequences, batch, FORM)
-    first_x = _fetch(projected, tile, place, FORM)
+    first_x = load_input(projected, tile, place, FORM)
     x = set_aside(first_x)
     nothing = zeros(tile, FORM.states)
     blank = (zeros(tile, FORM.slots), nothing, nothing, zeros(tile, FORM.gates))
@@ -187,9 +181,9 @@ def resident_forward(
         coming, soon, known = look_ahead(known, place, step, 1, needed, tile, sequences, batch, FORM, TILING)
         from_input = [each.to(gl.float32) for each in take_up(x, first_x)]
         if LOADS_EARLY:
-            x = set_aside(_fetch(projected, tile, coming, FORM))
+            x = set_aside(load_input(projected, tile, coming, FORM))
         if TILING.ahead > 0:
-            prefetch(pointers(projected, soon.row, tile, FORM.gates, FORM), FORM.gates, tile, soon.active)
+            prefetch_input(projected, tile, soon, FORM)
         products = [_multiply(w, parts, TILING) for w in held]
         if FORM.dtype == gl.float32:
             unscale = _own(unscale * w_unscale, TILING)
@@ -197,7 +191,7 @@ def resident_forward(
         state, values = step_forward(from_input, products, vectors, state, place, sequences, FORM)
         record(values, tile, place, sequences, outputs, saved, FORM)
         if not LOADS_EARLY:
-            x = set_aside(_fetch(projected, tile, coming, FORM))
+            x = set_aside(load_input(projected, tile, coming, FORM))
         _share(state[0], free, tile, FORM, TILING)
         barrier()
         written, free, place = free, written, coming

@@ -55,12 +55,6 @@ def backward_layout(samples: int, units: int) -> gl.DistributedLinearLayout:
     return _tile_layout([[0, 1]], [[0, 4], [0, 8], [0, 2], [1, 0], [2, 0]], samples, units)
 
 
-@gluon.constexpr_function
-def neighbours(layout: gl.DistributedLinearLayout) -> int:
-    """The units of one sample that a thread holds."""
-    return 1 << sum(unit > 0 for _, unit in layout.reg_bases)
-
-
 @gluon.jit
 def in_layout(values: gl.tensor, layout: gl.constexpr) -> gl.tensor:
     """Only names the layout anew: it fails to compile if any value would have to leave its thread."""

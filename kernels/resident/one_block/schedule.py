@@ -1,4 +1,4 @@
-"""A block's samples and steps, and reading ahead of them."""
+"""A block's samples and steps, and the places that it reads ahead from."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,7 +6,6 @@ from triton.experimental.gluon import language as gl
 from ....call import Sequences
 from ...step.tiles import Place, Tile, locate, make_tile, time_of
 from ..common import indices
-from .layouts import neighbours
 
 
 @gluon.jit
@@ -95,48 +94,3 @@ def look_ahead(
         coming, soon = known
         known = places_ahead(coming, step + SIGN, SIGN, needed, tile, sequences, batch, FORM, TILING)
     return coming, soon, known
-
-
-@gluon.constexpr_function
-def _prefetch_pack(units: int, bits: int) -> int:
-    """How many of a thread's units need only one prefetch, if their addresses are `bits` apart. A sector has 256."""
-    return max(pack for pack in (1, 2, 4) if pack == 1 or (pack <= units and pack * bits <= 256))
-
-
-@gluon.constexpr_function
-def _prefetch_ptx(pack: int) -> tuple[str, str]:
-    ptx = f"{{ .reg .pred p; setp.ne.b32 p, ${2 * pack}, 0; @p prefetch.global.L2 [${pack}]; }}"
-    return ptx, ",".join(["=r"] * pack + ["l"] * pack + ["r"] * pack)
-
-
-@gluon.jit
-def prefetch(first_column: gl.tensor, COLUMNS: gl.constexpr, tile: Tile, mask: gl.tensor) -> None:
-    """Brings all the columns as far as L2. The units spread out over the row, so one instruction often covers it."""
-    BITS: gl.constexpr = COLUMNS * first_column.dtype.element_ty.primitive_bitwidth
-    PACK: gl.constexpr = _prefetch_pack(neighbours(first_column.type.layout), BITS)
-    operands = [first_column + tile.unit * (COLUMNS - 1), mask.to(gl.int32)]
-    gl.inline_asm_elementwise(_prefetch_ptx(PACK)[0], _prefetch_ptx(PACK)[1], operands, gl.int32, False, PACK)
-
-
-@gluon.jit
-def set_aside(loaded: gl.tuple) -> gl.tuple:
-    """Values that are on their way from memory, for `take_up` in the next step.
-
-    A lone 16-bit value gets a whole register. The compiler would pack two into one, and wait for them to do so.
-    """
-    kept = ()
-    for k in gl.static_range(len(loaded)):
-        value = loaded[k]
-        if value.dtype.primitive_bitwidth == 16 and neighbours(value.type.layout) == 1:
-            value = gl.inline_asm_elementwise("cvt.u32.u16 $0, $1;", "=r,h", [value], gl.int32, True, 1)
-        kept += (value,)
-    return kept
-
-
-@gluon.jit
-def take_up(kept: gl.tuple, like: gl.tuple) -> gl.tuple:
-    """In the types of `like`."""
-    values = ()
-    for k in gl.static_range(len(kept)):
-        values += (kept[k].to(gl.int16).to(like[k].dtype, bitcast=True) if kept[k].dtype == gl.int32 else kept[k],)
-    return values

@@ -2,7 +2,7 @@
 
 A block holds the same rows of W_hh as in the forward pass, transposed. A step is
 
-    dh -> cell gradient -> shared memory -> W_hh[own rows]^T @ d_pre -> the other blocks -> shared memory -> dh
+    dh -> cell gradient -> shared memory -> W_hh[own rows]^T @ d_pre -> the other blocks -> dh
 
 That product is a partial sum for every unit. Each block sends the others
 their parts and adds up those it receives: a quarter of what receiving the LSTM's gate gradients would take.
@@ -31,55 +31,11 @@ from ...step.tiles import (
 )
 from ...triton_internals import barrier
 from ..common import indices
-from .exchange import CHUNK_VALUES, Inbox, before_waiting, open_inbox, peek, receive, send, slot
-from .operands import allocate_operands, as_right_operand, hold_weights, mma_layout, right_layout, round_operands
-from .partial_sums import add_parts, allocate_partials, cell_layout
-from .turns import at_turn, make_tiles
-
-WORD = gl.constexpr(2)  # a thread's part of a product has two samples side by side
-
-
-@gluon.jit
-def _send_part(
-    part: gl.tensor,
-    CHUNK: gl.constexpr,
-    mailboxes: gl.tensor,
-    mailbox: gl.tensor,
-    message: gl.tensor,
-    TILING: gl.constexpr,
-) -> None:
-    """A message is [receiver, sender, units, samples], so that a warp's stores and its loads are both contiguous."""
-    size: gl.constexpr = TILING.chunks * CHUNK_VALUES
-    unit, sample = indices(TILING.chunk, TILING.samples, gl.SliceLayout(0, part.type.layout))
-    at = slot(mailboxes, mailbox, message, TILING.blocks * size) + gl.program_id(0) % TILING.blocks * (
-        TILING.units * TILING.samples
-    )
-    at += unit // TILING.units * size + unit % TILING.units * TILING.samples + sample
-    at += CHUNK * (TILING.chunk // TILING.units) * size
-    send(at[None, :, :], part, (CHUNK * TILING.chunk + unit < TILING.blocks * TILING.units)[None, :, :], message, WORD)
-
-
-@gluon.jit
-def _inbox(mailboxes: gl.tensor, mailbox: gl.tensor, message: gl.tensor, TILING: gl.constexpr) -> Inbox:
-    size: gl.constexpr = TILING.chunks * CHUNK_VALUES
-    row, sample = indices(TILING.chunk, TILING.samples, gl.BlockedLayout([1, 4], [16, 2], [TILING.warps, 1], [1, 0]))
-    at = slot(mailboxes, mailbox, message, TILING.blocks * size) + gl.program_id(0) % TILING.blocks * size
-    return open_inbox(
-        at + (row * TILING.samples + sample),
-        (TILING.chunks - 1) * TILING.chunk + row < TILING.blocks * TILING.units,
-        message,
-    )
-
-
-@gluon.jit
-def _collect(inbox: Inbox, peeked: gl.tuple, partials: gl.tuple, cell: gl.constexpr, TILING: gl.constexpr) -> gl.tensor:
-    """The recurrent part of dh for the block's units."""
-    chunks = receive(inbox, peeked, WORD)
-    total = chunks[0]
-    for chunk in gl.static_range(1, TILING.chunks):
-        total += chunks[chunk]
-    parts = total.reshape(TILING.chunk // TILING.units, TILING.units, TILING.samples).permute(0, 2, 1)
-    return add_parts((parts,), partials, cell, TILING)[0]
+from ..reading_ahead import prefetch_saved, set_aside, start_fetch, take_up
+from .operands import allocate_operands, as_right_operand, mma_layout, right_layout, round_operands
+from .partial_sums import cell_layout
+from .turns import at_turn, before_waiting, make_tiles, samples_in_use
+from .weights import hold_weights, piece_of
 
 
 @gluon.jit
@@ -101,20 +57,21 @@ def _share(
 @gluon.jit
 def _multiply_and_send(
     shared: gl.tuple,
-    pieces: gl.tuple,
-    mailboxes: gl.tensor,
-    mailbox: gl.tensor,
+    held: gl.tuple,
+    link: gl.tuple,
+    tile: gl.tensor,
     message: gl.tensor,
     FORM: gl.constexpr,
     TILING: gl.constexpr,
+    LINK: gl.constexpr,
 ) -> None:
     """Sends each chunk of the product as soon as it is ready."""
     d_pre, unscale = shared
     for chunk in gl.static_range(TILING.chunks):
         part = gl.zeros((1, TILING.chunk, TILING.samples), gl.float32, mma_layout(1, TILING.warps))
         for gate in gl.static_range(FORM.gates):
-            part = mma_v2(pieces[chunk * FORM.gates + gate], d_pre[gate], part)
-        _send_part(part * unscale if FORM.dtype == gl.float32 else part, chunk, mailboxes, mailbox, message, TILING)
+            part = mma_v2(piece_of(held, chunk * FORM.gates + gate, 1, TILING), d_pre[gate], part)
+        LINK.send_dh(link, part * unscale if FORM.dtype == gl.float32 else part, chunk, tile, message, TILING)
 
 
 @gluon.jit
@@ -130,80 +87,88 @@ def resident_backward(
     mailboxes: gl.tensor,
     FORM: gl.constexpr,
     TILING: gl.constexpr,
+    LINK: gl.constexpr,
 ) -> None:
-    """The grid is that of `resident_forward`."""
-    PARTS: gl.constexpr = TILING.chunk // TILING.units
-    cell: gl.constexpr = cell_layout(PARTS, TILING.units)
+    """The grid and LINK are those of `resident_forward`."""
+    TILES: gl.constexpr = TILING.tiles
+    cell: gl.constexpr = cell_layout(TILING.chunk // TILING.units, TILING.units)
     for later_direction in range(FORM.directions if TILING.directions_in_turn else 1):
         direction = gl.program_id(1) + later_direction
         group, groups = gl.program_id(0) // TILING.blocks, gl.num_programs(0) // TILING.blocks
-        unit0 = gl.program_id(0) % TILING.blocks * TILING.units
-        mailbox = (group * FORM.directions + direction) * TILING.tiles
+        unit0, used = gl.program_id(0) % TILING.blocks * TILING.units, samples_in_use(batch, groups, TILING)
         sample, unit = indices(TILING.samples, TILING.units, cell)
         unit += unit0
 
-        pieces, w_unscale = hold_weights(of_direction(weights.w_hh, direction), unit0, 1, True, FORM, TILING)
+        held, w_unscale = hold_weights(of_direction(weights.w_hh, direction), unit0, 1, True, FORM, TILING)
         vectors = load_vectors(weights, direction, unit, FORM)
         operands = allocate_operands(FORM.gates, FORM.dtype, 1, TILING.units, TILING)
         factors = gl.allocate_shared_memory(gl.float32, (TILING.samples,), gl.SwizzledSharedLayout(1, 1, 1, [0]))
-        buffers = (operands, factors)
-        partials = allocate_partials(1, PARTS, TILING)
+        link = LINK.open_link(mailboxes, (group * FORM.directions + direction) * TILES, used, True, FORM, TILING)
 
         # Each thread sums the vectors' gradients over all its steps and tiles, into one row of `gradients.vectors`.
-        own_rows = Tile(
-            direction, group.to(gl.int64) * TILING.samples, sample, unit, (sample >= 0) & (unit < FORM.hidden), sample
-        )
+        every_row = (sample >= 0) & (unit < FORM.hidden)
+        own_rows = Tile(direction, group.to(gl.int64) * TILING.samples, sample, unit, every_row, sample)
         totals = zeros(own_rows, FORM.slots + FORM.peepholes)
 
         message = 0
-        for first in range(group * TILING.tiles * TILING.samples, batch, groups * TILING.tiles * TILING.samples):
-            tiles, needed = make_tiles(direction, first, sample, unit, sequences, steps, batch, FORM, TILING)
+        for first in range(group * TILES * used, batch, groups * TILES * used):
+            tiles, needed = make_tiles(direction, first, used, sample, unit, sequences, steps, batch, FORM, TILING)
             d_states = [load_state(d_final, each, batch, sequences.order, FORM) for each in tiles]
             nothing = gl.zeros((1, TILING.chunk, TILING.samples), gl.float32, mma_layout(1, TILING.warps))
-            for n in gl.static_range(TILING.tiles):
+            for n in gl.static_range(TILES):
                 for chunk in gl.static_range(TILING.chunks):
-                    _send_part(nothing, chunk, mailboxes, mailbox + n, message, TILING)
+                    LINK.send_dh(link, nothing, chunk, n, message, TILING)
             if TILING.early:
-                peeked = peek(_inbox(mailboxes, mailbox, message, TILING), TILING.chunks, WORD)
-            opening, at_opening = at_turn(0, needed, tiles, sequences, steps, batch, True, FORM, TILING)
-            fetched = fetch(opening, at_opening, sequences, saved, gradients, FORM)
+                peeked = LINK.peek(link, 0, message, True, TILING)
+            opening, at_opening = at_turn(0, needed, tiles, used, sequences, steps, batch, True, FORM, TILING)
+            first_fetched = fetch(opening, at_opening, sequences, saved, gradients, FORM)
+            waiting = [set_aside(each) for each in first_fetched]
 
             barrier()  # or the compiler puts one inside the time loop, for the sake of the code before it
-            for turn in range(needed * TILING.tiles):
-                done, k = turn // TILING.tiles, turn % TILING.tiles
-                tile, place = at_turn(turn, needed, tiles, sequences, steps, batch, True, FORM, TILING)
-                following, at_following = at_turn(turn + 1, needed, tiles, sequences, steps, batch, True, FORM, TILING)
-                inbox = _inbox(mailboxes, mailbox + k, message + done, TILING)
-                if TILING.tiles == 1:  # the activations do not depend on dh, so the call below reuses this one's
+            for turn in range(needed * TILES):
+                done, k = turn // TILES, turn % TILES
+                tile, place = at_turn(turn, needed, tiles, used, sequences, steps, batch, True, FORM, TILING)
+                coming, at_coming = at_turn(turn + 1, needed, tiles, used, sequences, steps, batch, True, FORM, TILING)
+                fetched = [take_up(waiting[n], first_fetched[n]) for n in (0, 1, 2, 3)]
+                if TILING.in_cluster:
+                    barrier()  # the last turn's operands have been read: better to learn that before the wait
+                if TILES == 1:  # the activations do not depend on dh, so the call below reuses this one's
                     before_waiting(step_backward(fetched, vectors, d_states[0], tile, place, sequences, FORM)[0])
                 if not TILING.early:
-                    peeked = peek(inbox, TILING.chunks, WORD)
-                dh = _collect(inbox, peeked, partials, cell, TILING)
-                d_after = add_to(d_states[0], 0, dh)
+                    peeked = LINK.peek(link, k, message + done, True, TILING)
+                d_after = add_to(d_states[0], 0, LINK.receive_dh(link, k, message + done, peeked, cell, TILING))
                 d_pre, d_peep, d_state = step_backward(fetched, vectors, d_after, tile, place, sequences, FORM)
                 recurrent = recurrent_slots(d_pre, FORM)
                 if sequences.reset is not None:
                     recurrent = keep_where(~place.reset, recurrent)
-                shared = _share(recurrent, w_unscale, buffers, FORM, TILING)
-                if TILING.early:  # a turn before its use, which covers a read from HBM; else in the message's shadow
-                    fetched = fetch(following, at_following, sequences, saved, gradients, FORM)
-                    later, coming = (turn + 1) // TILING.tiles, (turn + 1) % TILING.tiles
-                    peeked = peek(_inbox(mailboxes, mailbox + coming, message + later, TILING), TILING.chunks, WORD)
-                _multiply_and_send(shared, pieces, mailboxes, mailbox + k, message + done + 1, FORM, TILING)
-                if not TILING.early:
-                    fetched = fetch(following, at_following, sequences, saved, gradients, FORM)
-                store_pre_gradients(d_pre, tile, place, gradients, FORM)
+                shared = _share(recurrent, w_unscale, (operands, factors), FORM, TILING)
+                if TILING.early and TILING.probe & 4:
+                    peeked = LINK.peek(link, (turn + 1) % TILES, message + (turn + 1) // TILES, True, TILING)
+                if TILING.loads_first:
+                    waiting = start_fetch(coming, at_coming, sequences, saved, gradients, FORM)
+                if TILING.early and not TILING.probe & 4:
+                    peeked = LINK.peek(link, (turn + 1) % TILES, message + (turn + 1) // TILES, True, TILING)
+                _multiply_and_send(shared, held, link, k, message + done + 1, FORM, TILING, LINK)
+                if not TILING.loads_first and not TILING.probe & 1:
+                    waiting = start_fetch(coming, at_coming, sequences, saved, gradients, FORM)
+                if not TILING.probe & 2:
+                    store_pre_gradients(d_pre, tile, place, gradients, FORM)
+                if TILING.ahead > 0:
+                    soon = turn + (1 + TILING.ahead) * TILES
+                    at_soon = at_turn(soon, needed, tiles, used, sequences, steps, batch, True, FORM, TILING)[1]
+                    prefetch_saved(tile, at_soon, sequences, saved, gradients, FORM)
                 d_states, totals = d_states[1:] + (d_state,), add_each(totals, d_pre + d_peep)
             message += needed
 
-            for n in gl.static_range(TILING.tiles):
-                last = _inbox(mailboxes, mailbox + n, message, TILING)
-                dh = _collect(last, peek(last, TILING.chunks, WORD), partials, cell, TILING)
+            for n in gl.static_range(TILES):
+                dh = LINK.receive_dh(link, n, message, LINK.peek(link, n, message, True, TILING), cell, TILING)
                 store_state(d_initial, add_to(d_states[n], 0, dh), tiles[n], batch, sequences.order, FORM)
                 if sequences.lengths is not None and sequences.offsets is None:
                     for time in range(needed, steps):
                         padding = locate(tiles[n], time, sequences, batch)
                         store_pre_gradients(zeros(tiles[n], FORM.slots), tiles[n], padding, gradients, FORM)
+            barrier()  # between reading a message and sending the next
             message += 1
+        LINK.close_link()
         if gradients.vectors is not None:
             store_vector_gradients(totals[: FORM.slots], totals[FORM.slots :], own_rows, gradients, False, FORM)

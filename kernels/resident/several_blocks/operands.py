@@ -1,9 +1,19 @@
-"""The matmul's operands: a block's weights on the left, and a tile's vectors on the right."""
+"""The matmul's layouts, and its right operand: a tile's vectors, rounded to 16 bits."""
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..common import indices, largest_of_all, operand_type, scales
+from ..common import operand_type, scales
+
+
+class Received(NamedTuple):
+    """A tile's h, and for a float32 layer the factors that undo its scaling, which are of one kind or the other."""
+
+    chunks: gl.tuple  # right operands
+    of_warps: gl.tuple  # [splits, samples], for the warps' partial sums: one for each chunk, or one for all
+    of_samples: gl.tuple  # [samples], for the whole sums
 
 
 @gluon.constexpr_function
@@ -56,9 +66,8 @@ def _largest_in_warp(values: gl.tuple) -> gl.tensor:
     for k in gl.static_range(1, len(values)):
         largest = gl.maximum(largest, gl.abs(values[k]))
     bits = largest.to(gl.int32, bitcast=True)
-    if (
-        len(bits.shape) == 2 and bits.shape[1] == 16
-    ):  # only a reduction over all 32 lanes is one instruction, so count the lanes that repeat
+    # Only a reduction over all 32 lanes is one instruction, so count the lanes that repeat.
+    if len(bits.shape) == 2 and bits.shape[1] == 16:
         bits = _with_repeating_lanes(bits)
     by_sample: gl.constexpr = gl.SliceLayout(1, largest.type.layout)
     return gl.convert_layout(gl.max(bits, 1), by_sample, assert_trivial=True)
@@ -87,57 +96,3 @@ def round_operands(values: gl.tuple, stored: gl.constexpr) -> gl.tuple:
 def as_right_operand(values: gl.tensor, SPLITS: gl.constexpr) -> gl.tensor:
     """[samples, n] to [SPLITS, n / SPLITS, samples]."""
     return values.reshape(values.shape[0], SPLITS, values.shape[1] // SPLITS).permute(1, 2, 0)
-
-
-@gluon.jit
-def _load_pieces(
-    w_hh: gl.tensor, unit0: gl.tensor, first: gl.tensor, COUNT: gl.constexpr, FORM: gl.constexpr, TILING: gl.constexpr
-) -> gl.tuple:
-    """A piece is [units, chunk] of one gate. They are numbered by chunk, then by gate."""
-    lanes: gl.constexpr = TILING.chunk // 4
-    row, column = indices(
-        TILING.units, TILING.chunk, gl.BlockedLayout([1, 4], [32 // lanes, lanes], [TILING.warps, 1], [1, 0])
-    )
-    row += unit0
-    pieces = ()
-    for k in gl.static_range(COUNT):
-        columns = (first + k) // FORM.gates * TILING.chunk + column
-        at = w_hh + ((first + k) % FORM.gates * FORM.hidden + row) * FORM.hidden + columns
-        pieces += (gl.load(at, (row < FORM.hidden) & (columns < FORM.hidden), 0.0),)
-    return pieces
-
-
-@gluon.jit
-def _as_left_operand(w: gl.tensor, SPLITS: gl.constexpr, TILING: gl.constexpr) -> gl.tensor:
-    split = w.reshape(w.shape[0], SPLITS, w.shape[1] // SPLITS).permute(1, 0, 2)
-    return gl.convert_layout(split, gl.DotOperandLayout(0, mma_layout(SPLITS, TILING.warps), 2))
-
-
-@gluon.jit
-def hold_weights(
-    w_hh: gl.tensor,
-    unit0: gl.tensor,
-    SPLITS: gl.constexpr,
-    TRANSPOSE: gl.constexpr,
-    FORM: gl.constexpr,
-    TILING: gl.constexpr,
-) -> gl.tuple:
-    """The rows of W_hh for the block's units as left operands, one a piece, and the factor that unscales them."""
-    PIECES: gl.constexpr = TILING.chunks * FORM.gates
-    # As many loads in flight as 64 registers hold. With fewer, short sequences wait on them; more would spill.
-    AT_ONCE: gl.constexpr = min(PIECES, 64 * 32 * TILING.warps // (TILING.units * TILING.chunk))
-    scale, unscale = 1.0, 1.0
-    if FORM.dtype == gl.float32:
-        largest = 1
-        for first in range(0, PIECES, AT_ONCE):
-            pieces = _load_pieces(w_hh, unit0, first, AT_ONCE, FORM, TILING)
-            largest = gl.maximum(largest, largest_of_all(pieces))
-        scale, unscale = scales(largest)
-    weights = ()
-    for start in gl.static_range(0, PIECES, AT_ONCE):
-        loaded = _load_pieces(w_hh, unit0, start, min(AT_ONCE, PIECES - start), FORM, TILING)
-        if FORM.dtype == gl.float32:
-            loaded = [w * scale for w in loaded]
-        loaded = [w.to(operand_type(FORM.dtype)) for w in loaded]
-        weights += [_as_left_operand(w.permute(1, 0) if TRANSPOSE else w, SPLITS, TILING) for w in loaded]
-    return weights, unscale

@@ -10,7 +10,7 @@ An instruction covers PACK elements that follow each other in a thread's registe
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...triton_internals import barrier, keep_alive
+from ..triton_internals import barrier, keep_alive
 
 
 @gluon.constexpr_function
@@ -76,6 +76,12 @@ def load_right_operands(at: gl.tensor, OFFSET: gl.constexpr, dtype: gl.constexpr
     return gl.inline_asm_elementwise(
         _access("ldmatrix", 4, 0, 4, OFFSET), _words(4, 4), [at], _repeated(dtype, 2), False, 4
     )
+
+
+@gluon.jit
+def load_halves(at: gl.tensor, OFFSET: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
+    """Eight 16-bit values at a time."""
+    return gl.inline_asm_elementwise(_access("ld", 4, 0, 4, OFFSET), _words(4, 8), [at], _repeated(dtype, 1), False, 8)[0]
 
 
 @gluon.jit

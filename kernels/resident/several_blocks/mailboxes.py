@@ -131,10 +131,3 @@ def receive(inbox: Inbox, peeked: gl.tuple, WORD: gl.constexpr) -> gl.tuple:
     kinds: gl.constexpr = constraints(4 * CHUNKS, 4, 4 + 4 * CHUNKS)
     operands = (inbox.at.to(gl.int64), inbox.tag) + peeked
     return gl.inline_asm_elementwise(asm, kinds, operands, (gl.float32,) * CHUNKS, False, 4)
-
-
-@gluon.jit
-def before_waiting(values: gl.tuple) -> None:
-    """Has these computed here, while a message travels, and not after the wait, where they are used."""
-    for k in gl.static_range(len(values)):
-        gl.inline_asm_elementwise("", "=r,f", [values[k]], gl.int32, False, 1)
