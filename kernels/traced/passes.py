@@ -24,7 +24,7 @@ def _loops(description: Description, formulas: Formulas, tiling: Any, driver: An
 
 
 class Passes:
-    """For one batch size. Make it with the device current. Both kernels are compiled at once, to fail before any runs."""
+    """For one batch size. Make it with the device current. Both kernels compile now, to fail before either runs."""
 
     def __init__(self, description: Description, formulas: Formulas, plan: Plan, batch: int) -> None:
         d, driver = description, active_driver()

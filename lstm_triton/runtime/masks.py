@@ -27,7 +27,7 @@ def add_to(
     weights: Sequence[Tensor],
     rate: float,
 ) -> tuple[Options, list[Tensor]]:
-    """The mask is `dropout` of ones in the shape of h0, or of c0 with a projection."""
+    """The mask is `dropout` of float32 ones in the shape of h0, or of c0 with a projection."""
     cell, is_autocast = options.cell, not x.is_meta and torch.is_autocast_enabled(x.device.type)
     if not states:
         batch = options.sizes(x.shape)[1] if packing is None else int(packing.batch_sizes[0])
@@ -35,9 +35,9 @@ def add_to(
         zeros = x.new_zeros(*lead, widths[0] // cell.gates)
         states = [x.new_zeros(*lead, widths[1]) if options.projected else zeros, zeros][: cell.states]
     h, like = states[0], states[-1 if options.projected else 0]
-    ones = like.new_ones(like.shape, dtype=torch.float32 if is_autocast and like.itemsize == 2 else like.dtype)
-    mask = torch.nn.functional.dropout(ones, rate)
-    masked = [h, *states[1:], ones, mask] if options.projected else [h * mask, *states[1:], h, mask]
+    mask = torch.nn.functional.dropout(like.new_ones(like.shape, dtype=torch.float32), rate)
+    mask = mask if is_autocast and like.itemsize == 2 else mask.to(like.dtype)
+    masked = [h, *states[1:], mask, mask] if options.projected else [h * mask, *states[1:], h, mask]
     return options._replace(cell=MASKED[cell.name]), masked
 
 

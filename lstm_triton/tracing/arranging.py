@@ -61,7 +61,8 @@ def swapped(value: Value, one: int, other: int) -> Value:
 
 def transposed(matrix: Value) -> Value:
     """`nn.Linear` has transposed its weight already."""
-    return matrix.args[0] if matrix.name == "t" else _transposed(matrix)
+    is_turned = matrix.name == "t" or (matrix.name == "permute" and list(matrix.args[1]) == [1, 0])
+    return matrix.args[0] if is_turned else _transposed(matrix)
 
 
 @lru_cache(64)  # as below: equal requests must give the same value

@@ -53,7 +53,7 @@ def differentiate(
 ) -> Mapping[Node, Node]:
     """Every node's gradient, from those of some results. It stops at `leaves`. `gates` are those of each product.
 
-    A value that is the same for all units, such as a mean, has each unit's share of its gradient, until a sum adds them.
+    A value that is the same for all units, such as a mean, has each unit's share of its gradient until a sum.
     """
     terms: dict[Node, list[Node]] = defaultdict(list)
     for result, seed in seeds:

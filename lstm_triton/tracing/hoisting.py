@@ -1,4 +1,4 @@
-"""Computing recorded values in ordinary PyTorch, under autograd. One that varies by step gets a leading axis of steps."""
+"""Computing recorded values in ordinary PyTorch, under autograd. One that varies gets a leading axis of steps."""
 
 import operator
 from collections.abc import Callable, Sequence

@@ -69,7 +69,7 @@ class Body:
     """The statements of one function. A short expression with one use is written where it is used."""
 
     def __init__(self, names: Mapping[Node, str], everything: Sequence[Node], roles: Mapping[Node, str]) -> None:
-        """`names` are what the function is given, and `everything` all that will be asked of it. `roles` name results."""
+        """`names` are what the function is given, and `everything` all that it must give. `roles` name results."""
         self.names, self.roles, self.lines, self._counts = dict(names), roles, list[str](), Counter[str]()
         order = ancestry(everything, names)
         self._uses = Counter([*everything, *[arg for each in order if each not in names for arg in each.args]])
