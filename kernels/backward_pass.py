@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..call import FULL, Call, Downstream, Needs, Upstream
 from .addresses import address, addresses, all_dense, dense, dense_sequences, further, strided_gradient, strided_input
-from .buffers import between_layers, empty_like_rows, output_is_operand
+from .buffers import between_layers, empty_like_rows
 from .forward_pass import NO_SEQUENCES
 from .products import large
 from .stack import Layer, Stack
@@ -72,11 +72,15 @@ def backward(stack: Stack, call: Call, y: Any, kept: Sequence[Any], upstream: Up
             given, source = strided_input(x, batch, s.batch_first, stack.input_vector, s.vetted)
             dx = empty_like_rows(x, s.features, x.dtype, s.batch_first) if needs.x else None
         small_rows, to_clear = rows if rows <= products.most_rows else 0, cleared if index else 0
-        if not small_rows and dx is not None:
-            large.input_gradient(layer.signature, d_pre, layer.own(weights), layer.time_major(dx))
-        if not small_rows and d_weights:
-            read = (layer.time_major(given), sequences.lengths, initial, y, saved, d_pre, d_projection)
-            _large_weight_gradients(layer, batch, *read, d_weights)
+        if not small_rows:
+            operands = large.Operands(
+                y=y,
+                initial=initial[0] if initial else None,
+                saved=layer.saved_tensor(saved, "operand", rows),
+                unprojected=layer.saved_tensor(saved, "unprojected", rows),
+                d_projection=d_projection,
+            )
+            _large_gradients(layer, call, stream, d_pre, given, operands, weights, d_weights, dx)
         if small_rows or vector_words or to_clear:
             sizes = (small_rows, batch, schedule.vector_rows, layer.features)
             first_state_at = initial_at[0] and initial_at[0] + index * batch * stack.state_strides[0]
@@ -98,25 +102,38 @@ def _empty_gradients(call: Call, needs: Needs) -> Downstream:
     return Downstream(torch.empty_like(call.x) if needs.x else None, d_states, d_weights)
 
 
-def _large_weight_gradients(
+def _large_gradients(
     layer: Layer,
-    batch: int,
-    x: Tensor,
-    lengths: Tensor | None,
-    initial: Sequence[Tensor],
-    y: Tensor | None,
-    saved: Tensor,
+    call: Call,
+    stream: int,
     d_pre: Tensor,
-    d_projection: Any,
+    x: Tensor,
+    operands: large.Operands,
+    weights: Sequence[Tensor],
     d_weights: Sequence[Tensor],
+    dx: Tensor | None,
 ) -> None:
-    """`initial` and `d_weights` are the whole stack's."""
-    s, targets, rows = layer.signature, layer.own(d_weights), len(d_pre)
-    large.input_weight_gradients(s, d_pre, x, lengths, targets)
-    if output_is_operand(s):
-        own = initial[0].view(-1, s.directions, batch, s.width)[layer.index] if initial else None
-        large.recurrent_gradients_from_output(s, d_pre, y, own, batch, targets)
-    else:
-        large.recurrent_gradients_from_operands(s, d_pre, layer.saved_tensor(saved, "operand", rows), targets)
-    if s.projected:
-        large.projection_gradients(s, d_projection, layer.saved_tensor(saved, "unprojected", rows), targets)
+    """`weights` and `d_weights` are the whole stack's."""
+    s, rows, products, narrowed = layer.signature, len(d_pre), [], []
+
+    def writable(target: Tensor) -> Tensor:
+        """A product of one 16-bit type cannot be written in the other, as autocast may ask."""
+        if target.dtype in (s.dtype, torch.float32):
+            return target
+        narrowed.append((target, torch.empty_like(target, dtype=torch.float32)))
+        return narrowed[-1][1]
+
+    if d_weights:
+        x, own = layer.time_major(x), layer.own(d_weights)
+        if s.ragged and not s.packed:  # padding may hold NaN
+            x = torch.where((torch.arange(len(x), device=x.device)[:, None] < call.sequences.lengths)[..., None], x, 0)
+        matrices = ("w_ih", "w_hh", "w_hr")[: 2 + s.projected]
+        targets = own._replace(**{name: list(map(writable, getattr(own, name))) for name in matrices})
+        given = large.as_input_matrix(s, x)
+        products += large.weight_gradients(s, layer.index, rows, call.batch, d_pre, given, operands, targets)
+    if dx is not None:
+        products.append(large.input_gradient(s, rows, d_pre, layer.own(weights).w_ih, writable(dx)))
+    if products:
+        layer.products.run(products, stream)
+    for target, wide in narrowed:
+        target.copy_(wide)

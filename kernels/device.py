@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..call import Signature
-from .plan import Plan, make_plan
+from .plan import Limits, Plan, make_plan
 
 OLDEST_ARCHITECTURE = 80
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -33,17 +33,27 @@ def on(device: torch.device) -> AbstractContextManager[Any]:
 
 
 @cache
-def _multiprocessors(driver: Any, device: torch.device) -> int:
+def _limits(driver: Any, device: torch.device) -> Limits:
     with on(device):
-        return int(driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"])
+        properties = driver.utils.get_device_properties(driver.get_current_device())
+        is_hopper = driver.get_current_target().arch == 90
+
+    @cache
+    def clusters(blocks: int) -> int:
+        from .triton_internals import clusters_at_once
+
+        with on(device):
+            return clusters_at_once(blocks, properties["max_shared_mem"]) if is_hopper else 0
+
+    return Limits(properties["multiprocessor_count"], properties["max_shared_mem"], is_hopper, clusters)
 
 
-def multiprocessors(device: torch.device) -> int:
-    return _multiprocessors(active_driver(), device)
+def limits_of(device: torch.device) -> Limits:
+    return _limits(active_driver(), device)
 
 
 def plan_for(signature: Signature, batch: int) -> Plan:
-    return make_plan(signature, batch, multiprocessors(signature.device))
+    return make_plan(signature, batch, limits_of(signature.device))
 
 
 def is_supported_gpu(device: torch.device) -> bool:

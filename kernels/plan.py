@@ -1,6 +1,9 @@
 """From a shape and a device to a way of running it. Pure arithmetic: nothing is timed, and Triton is not needed."""
 
+from collections.abc import Callable
 from typing import NamedTuple
+
+import torch
 
 from ..call import Signature
 from ..definitions.cell import Cell
@@ -12,6 +15,15 @@ WIDEST = 1024
 MOST_SMALL_ROWS = 4096  # of steps times batch: above this, the products go to cuBLAS at any width
 PIECE_BYTES, PIECE_STAGES = 24 * 1024, 4  # a streamed product buffers three pieces, within sm_86's 99 KB
 BARRIER_BYTES = 80 * 1024  # what an SM could read from L2 while it waits at a grid barrier
+
+
+class Limits(NamedTuple):
+    """What the plans need to know of a device."""
+
+    sms: int
+    shared_bytes: int  # of one block
+    is_hopper: bool
+    clusters: Callable[[int], int]  # how many clusters of that many blocks run at once
 
 
 class Resident(NamedTuple):
@@ -216,8 +228,8 @@ def _lines_read(tiling: Streamed, signature: Signature, batch: int) -> int:
     return rounds * (tiling.samples + signature.cell.gates * tiling.units)
 
 
-def make_plan(signature: Signature, batch: int, sms: int) -> Plan:
-    s, batch = signature, max(batch, 1)
+def make_plan(signature: Signature, batch: int, limits: Limits) -> Plan:
+    s, batch, sms = signature, max(batch, 1), limits.sms
     if len(s.cell.stages) > 1:
         reason = "a step of this cell has two matmuls in a row"
     elif s.projected and not s.folded:
@@ -234,6 +246,11 @@ def make_plan(signature: Signature, batch: int, sms: int) -> Plan:
         reason = f"W_hh does not fit in the registers of {sms} SMs"
     tiling = min(streamed_tilings(s, sms), key=lambda each: _lines_read(each, s, batch))
     return streamed_plan(tiling, s, batch, reason)
+
+
+def groups_products(signature: Signature, limits: Limits) -> bool:
+    """Whether a large call's products go to the grouped kernel, and not to cuBLAS."""
+    return limits.is_hopper and signature.dtype == torch.float32 and not signature.exact
 
 
 def most_rows_of_small_call(signature: Signature) -> int:

@@ -12,7 +12,8 @@ from ..call import Signature
 from ..definitions.cell import Weights
 from . import device
 from .buffers import output_buffers, reads_output, saved_buffers, saved_offsets, saved_row_bytes
-from .plan import Resident, Streamed, tile_count
+from .plan import Resident, Streamed, groups_products, tile_count
+from .products.grouped_launcher import GroupedProducts
 from .products.launcher import Products
 from .resident.launcher import ResidentLoops
 from .step.arguments import Types
@@ -20,37 +21,35 @@ from .streamed.launcher import StreamedLoops
 
 
 class Layer:
-    def __init__(self, types: Types, index: int) -> None:
+    def __init__(self, types: Types, index: int, grouped: GroupedProducts | None) -> None:
         stack = types.signature
         self.index, self.signature = index, stack.of_layer(index)
         self.features = self.signature.features
         self.takes_batch_first = stack.batch_first and index == 0
         self.gives_batch_first = stack.batch_first and index == stack.layers - 1
-        self.products, self.saved_offsets = Products(types, self.signature), saved_offsets(stack)[index]
-        names = stack.weight_names
+        self.products, self.saved_offsets = Products(types, self.signature, grouped), saved_offsets(stack)[index]
+        self.saved_buffers, names = saved_buffers(self.signature), stack.weight_names
         start, end = (each * stack.directions * len(names) for each in (index, index + 1))
         fields = [slice(start + names.index(name), end, len(names)) if name in names else 0 for name in Weights._fields]
-        self.pick = itemgetter(
-            *fields
-        )  # the kernels' `Weights` from the addresses of the stack's; absent ones are ignored
+        # Makes the kernels' `Weights` from the addresses of the stack's. Absent ones are ignored.
+        self.pick = itemgetter(*fields)
 
     def saved_addresses(self, start: int, rows: int) -> tuple[int, ...]:
         halves, floats, operand, unprojected = self.saved_offsets
         return start + rows * halves, start + rows * floats, start + rows * operand, start + rows * unprojected
 
-    def saved_tensor(self, saved: Tensor, name: str, rows: int) -> Tensor:
-        """One field of `Saved`, as a view."""
-        buffer, start = getattr(saved_buffers(self.signature), name), rows * getattr(self.saved_offsets, name)
-        return saved[start : start + rows * buffer.row_bytes].view(buffer.dtype).view(rows, buffer.size)
+    def saved_tensor(self, saved: Tensor, name: str, rows: int) -> Tensor | None:
+        """One field of `Saved`, as a view, if the layer has it."""
+        buffer, start = getattr(self.saved_buffers, name), rows * getattr(self.saved_offsets, name)
+        return buffer and saved[start : start + rows * buffer.row_bytes].view(buffer.dtype)
 
     def time_major(self, x: Tensor) -> Tensor:
         """Its input, or the gradient of that."""
         return x.transpose(0, 1) if self.takes_batch_first else x
 
-    def own(self, weights: Sequence[Any]) -> list[Weights]:
-        """For each direction, out of the stack's weights."""
-        s = self.signature
-        return s.group_weights(weights)[self.index * s.directions : (self.index + 1) * s.directions]
+    def own(self, weights: Sequence[Tensor]) -> Weights:
+        """Out of the stack's weights. Each field has a tensor for each direction."""
+        return Weights._make(self.pick(weights))
 
 
 class Scratch(NamedTuple):
@@ -78,7 +77,9 @@ class Stack:
 
     def __init__(self, signature: Signature, driver: Any) -> None:
         s, self.types = signature, Types(signature)
-        self.layers = [Layer(self.types, index) for index in range(s.layers)]
+        limits = device.limits_of(s.device)
+        grouped = GroupedProducts(limits.sms) if groups_products(s, limits) else None
+        self.layers = [Layer(self.types, index, grouped) for index in range(s.layers)]
         self.outputs, self.saved_row_bytes, self.reads_output = output_buffers(s), saved_row_bytes(s), reads_output(s)
         self.alignment, self.input_vector = self.types.alignment, self.types.input_vector
         self.output_row, units = s.directions * s.width, s.directions * s.hidden

@@ -91,11 +91,11 @@ class Kernel:
         constants: tuple[Any, ...],
         warps: int,
         cooperative: bool = False,
-        all_registers: bool = False,
+        registers: int | None = None,
     ) -> None:
         options = {"num_warps": warps, "launch_cooperative_grid": cooperative, "enable_fp_fusion": True}
-        if cooperative or all_registers:  # or ptxas may spill, to make room for another block on the SM
-            options["maxnreg"] = 255
+        if cooperative or registers:  # or ptxas may spill, to make room for another block on the SM
+            options["maxnreg"] = registers or 255
         try:
             self.compiled = function.warmup(*types, *constants, grid=(1,), **options)
             self.run = self.compiled.run  # builds Triton's launcher and loads the binary
@@ -129,3 +129,16 @@ class Kernel:
                 self.run(*(grid + (1, stream) + self._without_hooks + arguments + self.constants))
         except Exception as error:  # the driver's refusal, or a newer Triton's launcher that takes other arguments
             raise KernelError(f"{self.compiled.name} could not be launched ({describe(error)})") from error
+
+
+@triton.jit
+def _nothing() -> None:
+    pass
+
+
+def clusters_at_once(blocks: int, shared_bytes: int) -> int:
+    """With a block on each SM. A cluster cannot span the chip's groups of SMs, whose sizes differ from chip to chip."""
+    try:
+        return Kernel(_nothing, (), (), 4).launch_in_clusters(blocks, shared_bytes)
+    except KernelError:  # as on a partition of a GPU that is smaller than the cluster
+        return 0

@@ -64,10 +64,15 @@ def device(request):
 def few_sms(kernels, simulator, monkeypatch):
     """Shrinks the device, so that small batches reach the plans of large ones."""
 
-    def shrink(count):
-        if ON_GPU and count > kernel_device.multiprocessors(torch.device("cuda", torch.cuda.current_device())):
+    whole = kernel_device.limits_of(torch.empty(0, device=DEVICE).device)
+
+    def shrink(count, clusters=False):
+        if count > whole.sms:
             pytest.skip(f"needs {count} SMs")
-        monkeypatch.setattr(kernel_device, "multiprocessors", lambda device: count)
+        if clusters and not whole.is_hopper:
+            pytest.skip("needs clusters")
+        limits = whole._replace(sms=count, clusters=lambda blocks: count // blocks if clusters else 0)
+        monkeypatch.setattr(kernel_device, "limits_of", lambda device: limits)
         forget_prepared_calls()
         if simulator:
             monkeypatch.setattr(simulator, "sms", count)
@@ -76,8 +81,8 @@ def few_sms(kernels, simulator, monkeypatch):
 
 
 @pytest.fixture
-def on_cublas(kernels, monkeypatch):
-    """Sends the products of even the smallest call to cuBLAS, as those of a large one go."""
+def large_products(kernels, monkeypatch):
+    """Runs the products of even the smallest call as those of a large one: grouped, or on cuBLAS."""
     monkeypatch.setattr("lstm_triton.kernels.products.launcher.most_rows_of_small_call", lambda signature: 0)
 
 

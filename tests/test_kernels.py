@@ -221,7 +221,7 @@ def test_results_repeat_bit_for_bit(precision, hidden):
         ("projected", "tf32", 20, "lengths"),
     ],
 )
-def test_large_calls_on_cublas(kind, precision, hidden, form, on_cublas):
+def test_the_products_of_large_calls(kind, precision, hidden, form, large_products):
     module = make(kind, hidden, precision, num_layers=2, bidirectional=True, batch_first=form == "full")
     x, lengths = sequence(module, 4, 3), torch.tensor([4, 1, 2])
     if form == "lengths":

@@ -28,7 +28,7 @@ from lstm_triton.measure.accuracy import TOLERANCES, errors, evaluate, evaluate_
 CELLS = ["LSTMCell", "GRUCell", "RNNCell"]
 
 
-@pytest.mark.parametrize("products", ["kernels", "on_cublas"])
+@pytest.mark.parametrize("products", ["kernels", "large_products"])
 @pytest.mark.parametrize("tf32", [False, True])
 def test_the_products_follow_the_rnn_setting_and_change_none(tf32, products, request, monkeypatch):
     request.getfixturevalue(products)
@@ -55,7 +55,7 @@ def test_a_product_on_cublas_takes_any_strides(rows, depth, columns, kernels):
 
 
 @pytest.mark.parametrize("precision", ["tf32", "float32"])
-def test_backward_on_another_thread(precision, on_cublas):
+def test_backward_on_another_thread(precision, large_products):
     """As CUDA's autograd runs it."""
     module = make("lstm", 20)
     x = sequence(module, 3, 2)
@@ -141,7 +141,7 @@ def test_steps_under_autocast_do_not_round_the_state(name, device):
     assert_within(got, want, 5e-3)  # rounding the state at each step costs ten times that
 
 
-@pytest.mark.parametrize("products", ["kernels", "on_cublas"])
+@pytest.mark.parametrize("products", ["kernels", "large_products"])
 @pytest.mark.parametrize("given", ["float32", "half weights", "mixed"])
 def test_autocast_takes_any_mix_of_types(given, products, request):
     request.getfixturevalue(products)

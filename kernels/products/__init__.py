@@ -1,1 +1,1 @@
-"""The matrix products outside the time loop: our own kernels for small calls, and cuBLAS for large ones."""
+"""The matrix products outside the time loop: fused kernels for small calls, and a list for large ones."""

@@ -1,10 +1,11 @@
-"""One matrix product on cuBLAS, at a precision of its own.
+"""Matrix products on cuBLAS, at a precision of their own.
 
 PyTorch's matmul takes its precision from a global setting, and changing that would reach other threads. So this calls
 the cuBLAS that PyTorch has loaded, with PyTorch's handle, which carries the current stream and a workspace.
 """
 
 import ctypes
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -12,13 +13,13 @@ import torch
 from torch import Tensor
 
 from ...call import KernelError
+from .product import Matrix, Product, Term, Transposed, matrix
 
-# From cublas_api.h and library_types.h.
-_AS_IS, _TRANSPOSED = 0, 1
+# From cublas_api.h and library_types.h. An operation is 0 for a matrix as it is, and 1 for its transpose.
 _DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
 _COMPUTE_32F, _COMPUTE_32F_PEDANTIC, _COMPUTE_32F_FAST_TF32 = 68, 69, 77
 _DEFAULT_ALGORITHM = -1
-_ONE, _ZERO = ctypes.c_float(1), ctypes.c_float(0)
+_ONE, _ZERO = ctypes.byref(ctypes.c_float(1)), ctypes.byref(ctypes.c_float(0))
 
 
 @cache
@@ -35,34 +36,42 @@ def _gemm_of(library: Any) -> Any:
     return function
 
 
-def _column_major(matrix: Tensor) -> tuple[int, tuple[int, int, int]]:
-    """How cuBLAS, which is column-major, reads the transpose of this matrix. One of its strides is 1."""
-    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
-    if columns <= 1 or column_stride == 1:
-        operation, leading = _AS_IS, max(row_stride if rows > 1 else 1, columns, 1)
-    else:
-        operation, leading = _TRANSPOSED, max(column_stride, rows)
-    return operation, (matrix.data_ptr(), _DATA_TYPES[matrix.dtype], leading)
+def _compute_type(dtype: torch.dtype, exact: bool) -> int:
+    """Only the pedantic type overrules a handle that the user's setting has put in TF32 mode."""
+    if dtype != torch.float32:
+        return _COMPUTE_32F
+    return _COMPUTE_32F_PEDANTIC if exact else _COMPUTE_32F_FAST_TF32
 
 
-def multiply(out: Tensor, left: Tensor, right: Tensor, exact: bool, add: bool = False) -> None:
-    """out = left @ right, or with `add` out += left @ right, on the current device.
-
-    The operands have one type, and `out` has that or float32. `exact` keeps float32 from TF32.
-    """
-    compute = _COMPUTE_32F
-    if (
-        left.dtype == torch.float32
-    ):  # only the pedantic type overrules a handle that the user's setting put in TF32 mode
-        compute = _COMPUTE_32F_PEDANTIC if exact else _COMPUTE_32F_FAST_TF32
-    (right_operation, a), (left_operation, b), (_, c) = map(_column_major, (right, left, out))
+def run(products: Iterable[Product], dtype: torch.dtype, exact: bool) -> None:
+    """On the current device. `dtype` is that of the operands, and `exact` keeps float32 from TF32."""
     try:
         gemm = _gemm_of(load_library())
     except OSError as error:
         raise KernelError(f"cuBLAS could not be loaded ({error})") from error
-    sizes = right.shape[1], left.shape[0], left.shape[1]
-    alpha, beta = ctypes.byref(_ONE), ctypes.byref(_ONE if add else _ZERO)
-    handle = torch.cuda.current_blas_handle()
-    status = gemm(handle, right_operation, left_operation, *sizes, alpha, *a, *b, beta, *c, compute, _DEFAULT_ALGORITHM)
-    if status:
-        raise KernelError(f"cublasGemmEx failed with status {status}")
+    handle, kind = torch.cuda.current_blas_handle(), _DATA_TYPES[dtype]
+    how = (_compute_type(dtype, exact), _DEFAULT_ALGORITHM)
+    for out, height, width, transposed, terms in products:
+        if not terms:
+            out.owner.zero_()
+        # cuBLAS is column-major, so it computes the transpose: right^T @ left^T.
+        operations, result = (transposed >> 1, transposed & 1), (out.at, _DATA_TYPES[out.owner.dtype], out.stride)
+        for (left, right, depth), beta in zip(terms, (_ZERO, _ONE), strict=False):
+            operands = (right.at, kind, right.stride, left.at, kind, left.stride)
+            if status := gemm(handle, *operations, width, height, depth, _ONE, *operands, beta, *result, *how):
+                raise KernelError(f"cublasGemmEx failed with status {status}")
+
+
+def _as_stored(tensor: Tensor) -> tuple[Matrix, bool]:
+    """A matrix with a stride of 1, and whether its memory holds its transpose."""
+    (rows, columns), (row_stride, column_stride) = tensor.shape, tensor.stride()
+    if columns <= 1 or column_stride == 1:
+        return matrix(tensor, max(row_stride if rows > 1 else 1, columns, 1)), False
+    return matrix(tensor, max(column_stride, rows)), True
+
+
+def multiply(out: Tensor, left: Tensor, right: Tensor, exact: bool) -> None:
+    """out = left @ right."""
+    (a, left_transposed), (b, right_transposed) = _as_stored(left), _as_stored(right)
+    transposed, term = Transposed(left_transposed + 2 * right_transposed), Term(a, b, left.shape[1])
+    run([Product(_as_stored(out)[0], left.shape[0], right.shape[1], transposed, [term])], left.dtype, exact)

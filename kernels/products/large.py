@@ -1,97 +1,101 @@
-"""A large call's products, one by one on cuBLAS. Every buffer here is a matrix with a line for each row."""
+"""A large call's products, as a list. Every buffer here is a matrix with a line for each row of the call."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...call import Signature
 from ...definitions.cell import Weights
-from .cublas import multiply
+from ..buffers import output_is_operand
+from .product import Matrix, Product, Term, Transposed, matrix
 
 
-def _by_direction(buffer: Tensor, signature: Signature) -> tuple[Tensor, ...]:
-    return buffer.flatten(0, -2).chunk(signature.directions, 1)
+class Operands(NamedTuple):
+    """What the gate gradients are multiplied with, for the gradients of W_hh and W_hr."""
+
+    y: Tensor | None  # each step's operand is the output of the step before,
+    initial: Tensor | None  # and the first step's is this, the whole stack's first state,
+    saved: Tensor | None  # unless the time loop has saved them
+    unprojected: Tensor | None
+    d_projection: Tensor | None
 
 
-def _sum_of_products(signature: Signature, out: Tensor, *pairs: tuple[Tensor, Tensor]) -> None:
-    """Under autocast the operands are cast here, so no copy outlives the call."""
-    dtype = signature.dtype
-    if not pairs:
-        out.zero_()
-    elif out.dtype not in (dtype, torch.float32):
-        _sum_of_products(signature, wide := torch.empty_like(out, dtype=torch.float32), *pairs)
-        out.copy_(wide)
-    else:
-        for index, (left, right) in enumerate(pairs):
-            multiply(out, left.to(dtype), right.to(dtype), signature.exact, add=index > 0)
-
-
-def _input_matrix(signature: Signature, x: Tensor) -> Tensor:
-    """Cast and made time-major in a single copy, if it needs either."""
+def as_input_matrix(signature: Signature, x: Tensor) -> Matrix:
+    """Cast and made time-major in a single copy, if it needs either. No such copy outlives the call."""
     if x.dtype != signature.dtype or not x.is_contiguous():
         x = torch.empty(x.shape, dtype=signature.dtype, device=x.device).copy_(x)
-    return x.flatten(0, -2)
+    return matrix(x, signature.features)
 
 
-def project_input(signature: Signature, x: Tensor, weights: Sequence[Weights], projected: Tensor) -> None:
-    x = _input_matrix(signature, x)
-    for w, out in zip(weights, _by_direction(projected, signature), strict=True):
-        _sum_of_products(signature, out, (x, w.w_ih.t()))
+def projections(signature: Signature, rows: int, x: Tensor, w_ih: Sequence[Tensor], projected: Tensor) -> list[Product]:
+    s, size, left = signature, signature.cell.gates * signature.hidden, as_input_matrix(signature, x)
+    outs = [matrix(projected, s.directions * size, direction * size) for direction in range(s.directions)]
+    terms = [Term(left, matrix(w.to(s.dtype), s.features), s.features) for w in w_ih]
+    return [Product(out, rows, size, Transposed.RIGHT, [term]) for out, term in zip(outs, terms, strict=True)]
 
 
-def input_gradient(signature: Signature, d_pre: Tensor, weights: Sequence[Weights], dx: Tensor) -> None:
-    size = signature.cell.gates * signature.hidden
-    pairs = [(each[:, :size], w.w_ih) for each, w in zip(_by_direction(d_pre, signature), weights, strict=True)]
-    _sum_of_products(signature, dx.flatten(0, -2), *pairs)
+def _gate_gradients(signature: Signature, d_pre: Tensor, direction: int, slot: int = 0, row: int = 0) -> Matrix:
+    s = signature
+    stride = s.directions * s.cell.slots * s.hidden
+    return matrix(d_pre, stride, row * stride + (direction * s.cell.slots + slot) * s.hidden)
 
 
-def input_weight_gradients(
-    signature: Signature, d_pre: Tensor, x: Tensor, lengths: Tensor | None, d_weights: Sequence[Weights]
-) -> None:
-    if lengths is not None and not signature.packed:  # padding may hold NaN
-        x = torch.where((torch.arange(len(x), device=x.device)[:, None] < lengths)[..., None], x, 0)
-    x, size = _input_matrix(signature, x), signature.cell.gates * signature.hidden
-    for each, d in zip(_by_direction(d_pre, signature), d_weights, strict=True):
-        _sum_of_products(signature, d.w_ih, (each[:, :size].t(), x))
+def input_gradient(signature: Signature, rows: int, d_pre: Tensor, w_ih: Sequence[Tensor], dx: Tensor) -> Product:
+    s, size = signature, signature.cell.gates * signature.hidden
+    terms = [
+        Term(_gate_gradients(s, d_pre, direction), matrix(w.to(s.dtype), s.features), size)
+        for direction, w in enumerate(w_ih)
+    ]
+    return Product(matrix(dx, s.features), rows, s.features, Transposed.NEITHER, terms)
 
 
-def recurrent_gradients_from_operands(
-    signature: Signature, d_pre: Tensor, operands: Tensor, d_weights: Sequence[Weights]
-) -> None:
-    s, cell = signature, signature.cell
-    for d_slots, of_stages, d in zip(_by_direction(d_pre, s), _by_direction(operands, s), d_weights, strict=True):
-        start = 0
-        for stage, operand in zip(cell.stages, of_stages.chunk(len(cell.stages), 1), strict=True):
-            end = start + (stage.gates - cell.splits_last_gate) * s.hidden
-            _sum_of_products(s, d.w_hh[start:end], (d_slots[:, start:end].t(), operand))
-            if cell.splits_last_gate:
-                _sum_of_products(s, d.w_hh[end:], (d_slots[:, -s.hidden :].t(), operand))
-            start = end
+def _weight_gradient(out: Tensor, first_row: int, height: int, width: int, terms: list[Term]) -> Product:
+    return Product(matrix(out, width, first_row * width), height, width, Transposed.LEFT, terms)
 
 
-def recurrent_gradients_from_output(
-    signature: Signature,
-    d_pre: Tensor,
-    y: Tensor | None,
-    initial: Tensor | None,
-    batch: int,
-    d_weights: Sequence[Weights],
-) -> None:
-    """Each step's operand is the output of the step before, and the first step's is the initial state."""
-    for reverse, (d_slots, d) in enumerate(zip(_by_direction(d_pre, signature), d_weights, strict=True)):
-        pairs = []
-        if y is not None:
-            own = _by_direction(y, signature)[reverse]
-            pairs.append((d_slots[:-batch].t(), own[batch:]) if reverse else (d_slots[batch:].t(), own[:-batch]))
-        if initial is not None:
-            pairs.append(((d_slots[-batch:] if reverse else d_slots[:batch]).t(), initial[reverse]))
-        _sum_of_products(signature, d.w_hh, *pairs)
+def _recurrent_from_saved(s: Signature, rows: int, d_pre: Tensor, saved: Any, direction: int, out: Tensor) -> list[Product]:
+    """A product for each stage, and one more for a last gate whose recurrent part has a slot of its own."""
+    found, gate, stages = [], 0, len(s.cell.stages)
+    for index, stage in enumerate(s.cell.stages):
+        operand = matrix(saved, s.directions * stages * s.width, (direction * stages + index) * s.width)
+        pieces = [(gate, gate, stage.gates - s.cell.splits_last_gate)]
+        pieces += [(s.cell.gates - 1, s.cell.slots - 1, 1)] * s.cell.splits_last_gate
+        for first_gate, slot, gates in pieces:
+            term = Term(_gate_gradients(s, d_pre, direction, slot), operand, rows)
+            found.append(_weight_gradient(out, first_gate * s.hidden, gates * s.hidden, s.width, [term]))
+        gate += stage.gates
+    return found
 
 
-def projection_gradients(
-    signature: Signature, d_projection: Tensor, unprojected: Tensor, d_weights: Sequence[Weights]
-) -> None:
-    parts = _by_direction(d_projection, signature), _by_direction(unprojected, signature), d_weights
-    for left, right, d in zip(*parts, strict=True):
-        _sum_of_products(signature, d.w_hr, (left.t(), right))
+def _recurrent_from_output(
+    s: Signature, rows: int, batch: int, d_pre: Tensor, operands: Operands, layer: int, reverse: int, out: Tensor
+) -> Product:
+    terms, stride = [], s.directions * s.width
+    if operands.y is not None and rows > batch:
+        earlier = matrix(operands.y, stride, reverse * (batch * stride + s.width))
+        terms.append(Term(_gate_gradients(s, d_pre, reverse, row=0 if reverse else batch), earlier, rows - batch))
+    if operands.initial is not None:
+        own = operands.initial.view(-1, batch, s.width)[layer * s.directions + reverse].to(s.dtype)
+        terms.append(Term(_gate_gradients(s, d_pre, reverse, row=reverse * (rows - batch)), matrix(own, s.width), batch))
+    return _weight_gradient(out, 0, s.cell.gates * s.hidden, s.width, terms)
+
+
+def weight_gradients(
+    signature: Signature, layer: int, rows: int, batch: int, d_pre: Tensor, x: Matrix, operands: Operands, out: Weights
+) -> list[Product]:
+    """Each field of `out` has a tensor for each direction."""
+    s, found = signature, []
+    for direction in range(s.directions):
+        term = Term(_gate_gradients(s, d_pre, direction), x, rows)
+        found.append(_weight_gradient(out.w_ih[direction], 0, s.cell.gates * s.hidden, s.features, [term]))
+        if output_is_operand(s):
+            found.append(_recurrent_from_output(s, rows, batch, d_pre, operands, layer, direction, out.w_hh[direction]))
+        else:
+            found += _recurrent_from_saved(s, rows, d_pre, operands.saved, direction, out.w_hh[direction])
+        if operands.d_projection is not None and operands.unprojected is not None:
+            left = matrix(operands.d_projection, s.directions * s.width, direction * s.width)
+            term = Term(left, matrix(operands.unprojected, s.directions * s.hidden, direction * s.hidden), rows)
+            found.append(_weight_gradient(out.w_hr[direction], 0, s.width, s.hidden, [term]))
+    return found

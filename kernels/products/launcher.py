@@ -1,14 +1,19 @@
-"""Compiling the kernels of `small.py` for one layer of a stack, and their grids."""
+"""A layer's products: the kernels of `small.py` with their grids, and what runs a large call's list."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
+
+import torch
 
 from ...call import Sequences, Signature
 from ...definitions.cell import Weights
 from ..plan import cdiv, most_rows_of_small_call
 from ..step.arguments import Types
 from ..triton_internals import INT32, Kernel, Pointer
-from . import small
+from . import cublas, small
+from .grouped_launcher import GroupedProducts
+from .product import Product
 
 ROWS, COLUMNS, CLEARED_AT_ONCE = small.ROWS.value, small.COLUMNS.value, small.CLEARED_AT_ONCE.value
 WARPS = 4
@@ -24,9 +29,9 @@ def _clearing_blocks(words: int) -> int:
 
 
 class Products:
-    def __init__(self, types: Types, signature: Signature) -> None:
+    def __init__(self, types: Types, signature: Signature, grouped: GroupedProducts | None) -> None:
         """`types` are the whole stack's, so that its layers share their kernels. `signature` is this layer's."""
-        s, t, self.types = signature, types, types
+        s, t, self.types, self.grouped = signature, types, types, grouped
         self.most_rows, self.directions, self.jobs = most_rows_of_small_call(s), s.directions, small.JOBS * s.directions
         self.gate_tiles, self.feature_tiles = cdiv(s.cell.gates * s.hidden, COLUMNS), cdiv(s.features, COLUMNS)
         self.weight_tiles = s.cell.gates * cdiv(s.hidden, ROWS) * max(self.feature_tiles, cdiv(s.width, COLUMNS))
@@ -43,13 +48,13 @@ class Products:
     def project_kernel(self) -> Kernel:
         t = self.types
         types = (INT32, INT32, INT32, self._input, self._w_ih, t.rows, t.scratch, INT32)
-        return Kernel(small.project_input, types, (t.input_vector, t.stages[0]), WARPS, all_registers=True)
+        return Kernel(small.project_input, types, (t.input_vector, t.stages[0]), WARPS, registers=255)
 
     @cached_property
     def gradients_kernel(self) -> Kernel:
         t = self.types
         types = (*self._gradient_types, t.scratch, INT32)
-        return Kernel(small.parameter_gradients, types, (t.input_vector, t.stages), WARPS, all_registers=True)
+        return Kernel(small.parameter_gradients, types, (t.input_vector, t.stages), WARPS, registers=255)
 
     def project_grid(self, rows: int, cleared: int) -> tuple[int, int]:
         return (rows + ROWS - 1) // ROWS * self.gate_tiles or _clearing_blocks(cleared), self.directions
@@ -58,6 +63,13 @@ class Products:
         if not rows:
             return max(self.gate_tiles, _clearing_blocks(cleared)), self.jobs
         return max(self.weight_tiles, (rows + ROWS - 1) // ROWS * self.feature_tiles), self.jobs
+
+    def run(self, products: Sequence[Product], stream: int) -> None:
+        s = self.types.signature
+        if self.grouped:
+            self.grouped.run(products, stream)
+        else:
+            cublas.run(products, s.dtype, s.exact)
 
     def clear(self, stream: int, scratch: int, words: int) -> None:
         """For the first time loop of a backward pass, which no other launch comes before."""

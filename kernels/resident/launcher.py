@@ -27,7 +27,7 @@ class ResidentLoops:
         if tiling.blocks > 1:
             link = within_cluster if tiling.in_cluster else through_l2
             constants += (Constants(tiling, **{name: getattr(link, name) for name in LINK_FUNCTIONS}),)
-        kernel = Kernel(function, types, constants, tiling.warps, cooperative=tiling.uses_mailboxes, all_registers=True)
+        kernel = Kernel(function, types, constants, tiling.warps, cooperative=tiling.uses_mailboxes, registers=255)
         if tiling.in_cluster:
             slot_bytes = within_cluster.slot_bytes(Constants(tiling), backward)
             kernel.launch_in_clusters(tiling.blocks, cluster.region_bytes(slot_bytes, tiling.tiles))

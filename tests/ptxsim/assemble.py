@@ -86,6 +86,10 @@ def _cluster(ins: Instruction) -> _Encoded | None:
 
 def _memory(ins: Instruction) -> _Encoded | None:
     mods, operands = set(ins.modifiers), ins.operands
+    if ins.opcode == "wgmma" and "mma_async" not in mods:  # each finishes at once, so there is nothing to wait for
+        return _Encoded(Op.nothing, [], [])
+    if ins.opcode == "wgmma" and "tf32" in mods and operands[4:] == ["1", "1"] and isinstance(operands[1], str):
+        return _Encoded(Op.wgmma, _names(operands[0]), _names(*operands[1:4]), TYPES["tf32"])
     if ins.opcode == "cp" and "bulk" not in mods:
         if "commit_group" in mods:
             return _Encoded(Op.cp_commit, [], [])

@@ -4,7 +4,7 @@ from enum import IntEnum
 
 # Columns of an encoded instruction. Its target registers start at OPERANDS and its sources follow them.
 OPCODE, GUARD, TYPE, SOURCE_TYPE, MODE, TARGETS, SOURCES, OFFSET, OPERANDS = range(9)
-COLUMNS = OPERANDS + 16
+COLUMNS = OPERANDS + 68  # a wgmma's results and three sources
 
 Op = IntEnum(
     "Op",
@@ -13,7 +13,7 @@ Op = IntEnum(
     add sub mul mad mad_wide mad_hi div rem neg abs min max
     min_nan max_nan copysign ex2 lg2 tanh sqrt rsqrt rcp setp set cvt
     shfl vote redux movmatrix mma
-    ld st atom ldmatrix stmatrix cp_async cp_commit cp_wait
+    ld st atom ldmatrix stmatrix wgmma cp_async cp_commit cp_wait
     mapa st_async mbarrier_init mbarrier_expect mbarrier_wait""",
 )
 Test = IntEnum("Test", "eq ne lt le gt ge nan num", start=0)

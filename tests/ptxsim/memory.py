@@ -7,6 +7,7 @@ from numba.extending import intrinsic
 from .isa import (
     COPIES,
     EPOCH,
+    F32,
     FLOAT,
     GROUP,
     MODE,
@@ -200,6 +201,36 @@ def _matrices(ins, registers, shared, mine, scratch):
 
 
 @compiled
+def _described(shared, descriptor, line, k, kind, mine):
+    """A value of a wgmma's operand, which is contiguous along the depth and swizzled by 128 bytes."""
+    at = ((descriptor & 0x3FFF) << 4) + line // 8 * ((descriptor >> 32 & 0x3FFF) << 4) + line % 8 * 128 + 4 * k
+    bits, raced = _read_shared(shared, at ^ (at >> 7 & 7) << 4, 4, mine)
+    return to_float(bits, kind), raced or descriptor >> 62 != 1
+
+
+@compiled
+def _wgmma(ins, registers, warp, shared, mine, scratch):
+    """The warp's 16 rows of the 64, at a depth of 8."""
+    first, kind = OPERANDS + ins[TARGETS], ins[TYPE]
+    left, right, adds = registers[ins[first], 0], registers[ins[first + 1], 0], registers[ins[first + 2], 0] & 1
+    for group in range(ins[TARGETS] // 4):
+        for line in range(0 if group == 0 else 16, 24):
+            descriptor, own = (left, warp % 4 * 16 + line) if line < 16 else (right, 8 * group + line - 16)
+            for k in range(8):
+                scratch[line, k], raced = _described(shared, descriptor, own, k, kind, mine)
+                if raced:
+                    return Stop.race.value
+        for lane in range(32):
+            for r in range(4):
+                slot = ins[OPERANDS + 4 * group + r]
+                total = to_float(registers[slot, lane], F32) if adds else 0.0
+                for k in range(8):
+                    total += scratch[lane // 4 + 8 * (r // 2), k] * scratch[16 + 2 * (lane % 4) + r % 2, k]
+                registers[slot, lane] = from_float(total, F32)
+    return 0
+
+
+@compiled
 def _start_copies(ins, registers, active, state, shared, spans, copies):
     for lane in range(32):
         if active >> lane & 1:
@@ -245,6 +276,8 @@ def run_memory(ins, registers, active, state, shared, spans, copies, scratch):
         return _atomic(ins, registers, active, spans)
     if op == Op.ldmatrix or op == Op.stmatrix:
         return _matrices(ins, registers, shared, mine, scratch)
+    if op == Op.wgmma:
+        return _wgmma(ins, registers, state[WARP], shared, mine, scratch)
     if op == Op.cp_async:
         return _start_copies(ins, registers, active, state, shared, spans, copies)
     if op == Op.cp_wait:

@@ -146,9 +146,11 @@ def resident_backward(
                     peeked = LINK.peek(link, (turn + 1) % TILES, message + (turn + 1) // TILES, True, TILING)
                 if TILING.loads_first:
                     waiting = start_fetch(coming, at_coming, sequences, saved, gradients, FORM)
-                if TILING.early and not TILING.probe & 4:
+                if TILING.early and not TILING.probe & 12:
                     peeked = LINK.peek(link, (turn + 1) % TILES, message + (turn + 1) // TILES, True, TILING)
                 _multiply_and_send(shared, held, link, k, message + done + 1, FORM, TILING, LINK)
+                if TILING.probe & 8:
+                    peeked = LINK.peek(link, (turn + 1) % TILES, message + (turn + 1) // TILES, True, TILING)
                 if not TILING.loads_first and not TILING.probe & 1:
                     waiting = start_fetch(coming, at_coming, sequences, saved, gradients, FORM)
                 if not TILING.probe & 2:

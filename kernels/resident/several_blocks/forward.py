@@ -110,9 +110,11 @@ def resident_forward(
                     if TILING.early and TILING.probe & 4:
                         peeked = LINK.peek(link, (turn + 1) % TILES, message + (turn + 1) // TILES, False, TILING)
                     x = set_aside(load_input(projected, coming, at_coming, FORM))
-                if TILING.early and not TILING.probe & 4:
+                if TILING.early and not TILING.probe & 12:
                     peeked = LINK.peek(link, (turn + 1) % TILES, message + (turn + 1) // TILES, False, TILING)
                 products = _multiply(h, held, partials, cell, FORM, TILING)
+                if TILING.probe & 8:
+                    peeked = LINK.peek(link, (turn + 1) % TILES, message + (turn + 1) // TILES, False, TILING)
                 state, values = step_forward(from_input, products, vectors, states[0], place, sequences, FORM)
                 LINK.send_h(link, state[0], k, message + step + 1, FORM, TILING)
                 if not TILING.loads_first and not TILING.probe & 1:
