@@ -19,15 +19,24 @@ def _power_of_two(at_least: int) -> int:
 
 
 @gluon.jit
-def reserve(BYTES: gl.constexpr, BESIDES: gl.constexpr) -> gl.tuple:
-    """Allocations for `release`, and the addresses of two buffers of BYTES each. BESIDES more bytes follow them."""
+def start() -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1)
+
+
+@gluon.jit
+def reserve(BYTES: gl.constexpr, BESIDES: gl.constexpr, BEFORE: gl.constexpr) -> gl.tuple:
+    """Allocations for `release`, and the addresses of two buffers of BYTES each.
+
+    BESIDES more bytes follow them, and at least BEFORE lie between `start` and them.
+    """
+    SKIPPED: gl.constexpr = (BEFORE + 127) // 128 * 128
     flat: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     allocations = (gl.allocate_shared_memory(gl.int8, (_power_of_two(2 * BYTES),), flat),)
-    if BESIDES > 0:
-        allocations += (gl.allocate_shared_memory(gl.int8, (_power_of_two(BESIDES),), flat),)
+    if BESIDES + SKIPPED > 0:
+        allocations += (gl.allocate_shared_memory(gl.int8, (_power_of_two(BESIDES + SKIPPED),), flat),)
     barrier()  # slower warps may still be converting the weights in the same memory
-    start = gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1)
-    return allocations, start, start + BYTES
+    first = start() + SKIPPED
+    return allocations, first, first + BYTES
 
 
 @gluon.jit

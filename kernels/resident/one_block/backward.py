@@ -221,7 +221,8 @@ def resident_backward(
     first = fetch(tile, place, sequences, saved, gradients, FORM)
     waiting = [set_aside(each) for each in first]
 
-    allocations, written, free = shared_memory.reserve(BUFFER, len(bias) * BIAS * PARKS_BIAS)
+    SUMS: gl.constexpr = 4 * FORM.exchanged * TILING.samples * TILING.warps
+    allocations, written, free = shared_memory.reserve(BUFFER, len(bias) * BIAS * PARKS_BIAS, SUMS)
     bias_at = free + BUFFER + 4 * tile.unit
     for k in gl.static_range(len(bias) * PARKS_BIAS):
         shared_memory.store(bias_at, k * BIAS, bias[k], 4)

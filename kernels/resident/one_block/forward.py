@@ -169,7 +169,7 @@ def resident_forward(
     nothing = zeros(tile, FORM.states)
     blank = (zeros(tile, FORM.slots), nothing, nothing, zeros(tile, FORM.gates))
 
-    allocations, written, free = shared_memory.reserve(BUFFER, 0)
+    allocations, written, free = shared_memory.reserve(BUFFER, 0, 4 * FORM.exchanged * TILING.samples * TILING.warps)
     _share(state[0], written, tile, FORM, TILING)
     known = places_ahead(place, 0, 1, needed, tile, sequences, batch, FORM, TILING)
     barrier()
