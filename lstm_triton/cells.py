@@ -25,19 +25,18 @@ class _Cell(nn.Module):
 
 
 class LayerNormLSTM(_Cell):
-    """An LSTM with a layer norm on each of its two products, and one on c. The state is (h, c)."""
+    """An LSTM with one layer norm over all its gates, and one on c where it enters h. The state is (h, c)."""
 
     def __init__(self, input_size: int, hidden_size: int) -> None:
         super().__init__(input_size, hidden_size, states=2)
         self.from_input = nn.Linear(input_size, 4 * hidden_size, bias=False)
         self.from_state = nn.Linear(hidden_size, 4 * hidden_size, bias=False)
-        self.input_norm = nn.LayerNorm(4 * hidden_size)
-        self.state_norm = nn.LayerNorm(4 * hidden_size, bias=False)
+        self.gate_norm = nn.LayerNorm(4 * hidden_size)
         self.cell_norm = nn.LayerNorm(hidden_size)
 
     def forward(self, x: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         h, c = state
-        i, f, g, o = (self.input_norm(self.from_input(x)) + self.state_norm(self.from_state(h))).chunk(4, -1)
+        i, f, g, o = self.gate_norm(self.from_input(x) + self.from_state(h)).chunk(4, -1)
         c = f.sigmoid() * c + i.sigmoid() * g.tanh()
         return o.sigmoid() * self.cell_norm(c).tanh(), c
 

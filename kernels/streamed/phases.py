@@ -23,19 +23,13 @@ from ..step.tiles import (
     load_vectors,
     locate,
     pointers,
-    state_offsets,
     store_state,
     time_of,
 )
 from ..step.traced import after_reset, as_floats
-from ..traced.sums import own_sums, units_in, whole_sums
 from .common import carried, nth_tile, tile_count, wait_for_all
 from .matmul import multiply, set_up, store_operand, wait_for_operand
-
-
-@triton.constexpr_function
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
+from .sums import receive_sums, send_sums
 
 
 @triton.jit
@@ -59,24 +53,6 @@ def _start_step(
     else:
         loaded, _, dy, _ = fetch(tile, place, sequences, saved, gradients, FORM)
     return place, (loaded, dy)
-
-
-@triton.jit
-def _partials(buffer: tl.tensor, tile: Tile, part: tl.tensor, batch: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """A tile's partial sums lie where a state has the unit with the tile's number."""
-    return buffer + state_offsets(tile, batch, None, FORM) + part
-
-
-@triton.jit
-def _receive_sums(
-    done: tl.tensor, batch: tl.tensor, tile: Tile, scratch: tl.tensor, SENDER: tl.constexpr, TILING: tl.constexpr
-) -> tl.tuple:
-    ACROSS: tl.constexpr = (SENDER.hidden + TILING.units - 1) // TILING.units
-    part = tl.arange(0, _power_of_two(ACROSS))[None, :]
-    buffers = carried(scratch, done, batch, SENDER.first_sum, SENDER.summed + SENDER.spreads, SENDER)
-    mask = (tile.length > 0) & (part < ACROSS)
-    parts = load_each([_partials(buffer, tile, part, batch, SENDER) for buffer in buffers], mask)
-    return [each[:, None] for each in whole_sums(parts, units_in(part, TILING.units, SENDER), SENDER.spreads, SENDER)]
 
 
 @triton.jit
@@ -141,13 +117,7 @@ def _run_phase(
             at = pointers(saved.operand, place.row, tile, len(PRODUCTS), PHASE) + PHASE.product * PHASE.hidden
             tl.store(at, tl.where(place.active, operand[0], 0.0), place.exists)
     if PHASE.summed > 0:
-        part = index % ((PHASE.hidden + TILING.units - 1) // TILING.units)
-        within = tile.unit - part * TILING.units  # a store in the tile's own shape keeps its layout
-        own = own_sums(summed, tile.inside, units_in(part, TILING.units, PHASE), PHASE.spreads)
-        buffers = carried(scratch, done, batch, PHASE.first_sum, len(own), PHASE)
-        for k in tl.static_range(len(own)):
-            at = _partials(buffers[k], tile, part + within, batch, PHASE)
-            tl.store(at, own[k], tile.inside & (within == 0))
+        send_sums(summed, done, batch, index, tile, scratch, PHASE, TILING)
     if N < len(PHASES) - 1:
         store_state(
             carried(scratch, done, batch, PHASE.first_handed, len(handed), PHASE), handed, tile, batch, None, PHASE
@@ -193,7 +163,7 @@ def _wait_and_run(
         vectors, product, sums = load_vectors(weights, tile.direction, tile.unit, FORM)[1], (), ()
         values = load_state(carried(scratch, done, batch, 0, PHASE.first_handed, FORM), tile, batch, None, FORM)
         if SENDER.summed > 0:
-            sums = _receive_sums(done, batch, tile, scratch, SENDER, TILING)
+            sums = receive_sums(done, batch, tile, scratch, SENDER, TILING)
         if SENDER.product >= 0:
             product = multiply(scratch, weights, done, batch, index, tile, FORM, PRODUCTS, SENDER.product)
         given = (values, vectors, product, sums)

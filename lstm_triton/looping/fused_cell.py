@@ -31,7 +31,7 @@ from .python_loop import run_loop
 
 def _plan(program: Program, description: Description) -> tuple[Plan, Formulas]:
     d, products = description, len(program.products)
-    if d.heads > kernel_device.multiprocessors(d.device):
+    if d.heads > kernel_device.limits_of(d.device).sms:
         raise Obstacle(f"the cell has {d.heads} heads, more than the GPU has multiprocessors")
     if program.operand is not None:
         formulas = write_formulas(program, True, d.differentiable)

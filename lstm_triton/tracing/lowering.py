@@ -245,8 +245,8 @@ class Lowering:
             squares = add_up([(each - mean) * (each - mean) for each in parts])
         else:  # about each unit's own mean, and those about the whole's, so that nothing has to wait for the latter
             own = total(parts) * (1 / len(parts))
-            within = add_up([(each - own) * (each - own) for each in parts]) if len(parts) > 1 else ZERO
-            between = node("spread", tensor(total(parts))) * (1 / len(parts))
-            squares = node("squares", within + between, detail=(mean, *parts))
+            within = total((each - own) * (each - own) for each in parts) * len(parts) if len(parts) > 1 else ZERO
+            spread = node("spread", tensor(total(parts)), within) * (1 / len(parts))
+            squares = node("squares", spread, detail=(mean, *parts))
         correction = value.kwargs.get("correction")
         return squares * (number(1) / max(count - (1 if correction is None else correction), 0))

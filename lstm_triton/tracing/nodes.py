@@ -26,7 +26,8 @@ class Node:
     input, vector            from outside the loop: for each step and sample, or for each unit
     product, gate            all the matmuls with one operand, and one result of them
     transposed               the gradient of a product's operand, from those of its gates
-    sum, spread              over a head's units: of the values, or of their squared distances from their mean
+    sum                      over a head's units
+    spread                   the sum of the first argument's squared distances from its mean, and of the second
     detach, squares          their argument, with no gradient or with that of a sum of squared distances
     """
 

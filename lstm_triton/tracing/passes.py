@@ -69,10 +69,10 @@ def _inline(each: Pass, given: Mapping[Node, str], parameters: Sequence[str]) ->
     everything = [value for group in results.values() for value in group]
     body, words = Body(names, everything, each.roles), 0
     for index, exchange in enumerate(find_exchanges(everything, names, {})[0]):
-        summed = body.group(exchange.summed)
-        body.lines.append(f"sums_{index} = math.sum_units(math, units, {summed}, {exchange.spreads}, {words})")
+        summed, extras = body.group(exchange.summed), body.group(exchange.extras)
+        body.lines.append(f"sums_{index} = math.sum_units(math, units, {summed}, {extras}, {words})")
         body.names |= {value: name.replace("sums", f"sums_{index}") for value, name in exchange.received.items()}
-        words += len(exchange.summed) + exchange.spreads
+        words += len(exchange.summed) + len(exchange.extras)
     return body.function(each.name, parameters, results), words
 
 
@@ -81,7 +81,7 @@ def _in_phases(each: Pass, program: Program, parameters: Sequence[str]) -> tuple
     stored = list(each.stored.values())
     wanted = [*each.new_states, *stored[0], *stored[1]]
     exchanges, ready = find_exchanges(wanted, each.loaded | _named("", each.states), program.products)
-    nothing = Exchange(None, [], 0, {})
+    nothing = Exchange(None, [], [], {})
     exchanges = exchanges or [nothing]
     received = [_named("carried", each.states)] + [exchange.received for exchange in exchanges]
     sent = [*exchanges, nothing]
@@ -90,7 +90,7 @@ def _in_phases(each: Pass, program: Program, parameters: Sequence[str]) -> tuple
     home = {value: phase for phase, names in enumerate(received) for value in names}
     handed = set[Node]()
     for phase, exchange in enumerate(sent):
-        needed = [*(exchange.product.args if exchange.product else ()), *exchange.summed]
+        needed = [*(exchange.product.args if exchange.product else ()), *exchange.summed, *exchange.extras]
         needed += each.new_states if phase == len(exchanges) else []
         for value in ancestry(needed + [value for value in wanted if ready[value] == phase], home | each.loaded):
             if value not in each.loaded and value.kind != "number" and value.kind not in TRUTH_VALUED:
@@ -104,7 +104,7 @@ def _in_phases(each: Pass, program: Program, parameters: Sequence[str]) -> tuple
         columns = [tuple(k for k, value in enumerate(group) if ready[value] == phase) for group in stored]
         results = {
             "the next product's operand": exchange.product.args if exchange.product else (),
-            "to sum over units": exchange.summed,
+            "to sum over units": exchange.summed + exchange.extras,
             **({"the new state": each.new_states} if phase == len(exchanges) else {"for later phases": own}),
             **{label: [group[k] for k in ks] for (label, group), ks in zip(each.stored.items(), columns, strict=True)},
         }
@@ -113,8 +113,8 @@ def _in_phases(each: Pass, program: Program, parameters: Sequence[str]) -> tuple
         functions.append(body.function(f"{each.name}_{phase}", parameters, results))
         product = exchange.product and (exchange.product.detail or exchange.product)
         index = list(program.products).index(product) if product else -1
-        phases.append(Phase(index, len(exchange.summed), exchange.spreads, words, len(earlier), *columns))
-        words += len(exchange.summed) + exchange.spreads
+        phases.append(Phase(index, len(exchange.summed), len(exchange.extras), words, len(earlier), *columns))
+        words += len(exchange.summed) + len(exchange.extras)
     return "\n\n".join(functions), phases, words
 
 

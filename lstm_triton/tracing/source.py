@@ -24,7 +24,7 @@ class Exchange(NamedTuple):
 
     product: Node | None  # a "product" or a "transposed"
     summed: list[Node]
-    spreads: int  # how many of `summed`, from the first, also give their spread
+    extras: list[Node]  # as many of `summed`, from the first, also give their spread, with these added
     received: dict[Node, str]  # each result, as the phase names it
 
 
@@ -46,12 +46,13 @@ def find_exchanges(
             return exchanges, ready
         product = next((each for each in waiting if each.kind in ("product", "transposed")), None)
         spreads, sums = ([each for each in waiting if each.kind == kind] for kind in ("spread", "sum"))
-        summed = list(dict.fromkeys(each.args[0] for each in spreads + sums))
+        summed = [each.args[0] for each in spreads]
+        summed += [each.args[0] for each in sums if each.args[0] not in summed]
         received = {each: f"sums[{summed.index(each.args[0])}]" for each in sums}
         received |= {each: f"sums[{len(summed) + index}]" for index, each in enumerate(spreads)}
         if product:
             received |= {each: f"product[{index}]" for index, each in enumerate(gates.get(product, [product]))}
-        exchanges.append(Exchange(product, summed, len(spreads), received))
+        exchanges.append(Exchange(product, summed, [each.args[1] for each in spreads], received))
         ready |= dict.fromkeys([*received, *([product] if product else [])], len(exchanges))
 
 
