@@ -52,7 +52,8 @@ def _precision(dtype: torch.dtype, exact: bool) -> str:
 
 def _explain_recurrent(layer: Recurrent, *inputs: Any, **keywords: Any) -> Explanation:
     arguments = layer._arguments(*inputs, **keywords)
-    choice = layer._choose(arguments)[0]
+    choice = layer._traces.choose(layer.cell, arguments)[0]
+    choice.raise_if_required()
     if (cell := choice.cell) is None:
         precision = str(arguments.states[0].dtype).removeprefix("torch.")
         return Explanation("reference", choice.reason or "the batch is empty", precision)

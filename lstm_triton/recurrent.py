@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from .call import KernelError
+from .looping import autograd, compiled
 from .looping.arguments import Arguments, check_arguments, shaped
 from .looping.python_loop import run_loop
 from .looping.traces import Choice, Traces
@@ -33,13 +34,18 @@ class Recurrent(nn.Module):
         if not isinstance(cell, nn.Module):
             raise TypeError(f"cell must be a torch.nn.Module, got {type(cell).__name__}")
         self.cell, self.batch_first, self.reverse = cell, batch_first, reverse
+        self._start_untraced()
+
+    def _start_untraced(self) -> None:
         self._traces = Traces()
+        compiled.LAYERS[id(self)] = self
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_traces"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_traces": Traces()})
+        super().__setstate__(state)
+        self._start_untraced()
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}=True" for name in ("batch_first", "reverse") if getattr(self, name))
@@ -49,31 +55,29 @@ class Recurrent(nn.Module):
         tracer = current_tracer(compiling) if compiling or is_intercepted() else ""
         return check_arguments(x, state, constants, lengths, reset, self.batch_first, self.reverse, tracer)
 
-    def _choose(self, arguments: Arguments) -> tuple[Choice, list[Tensor]]:
-        choice, given = self._traces.choose(self.cell, arguments)
-        if choice.reason and settings.backend == "triton" and not is_intercepted():
-            raise RuntimeError(f"lstm_triton cannot use its kernels: {choice.reason}")
-        return choice, given
+    def _warn_once(self, choice: Choice) -> None:
+        if not choice.is_expected and choice.reason not in self._traces.warned:
+            self._traces.warned.add(choice.reason)
+            message = f"lstm_triton runs {type(self.cell).__name__} in a Python loop: {choice.reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _loop(self, a: Arguments) -> tuple[Any, Sequence[Tensor]]:
         step = partial(a.step, self.cell, constants=a.constants)
         return run_loop(step, a.inputs, a.states, a.sequences, a.reverse)
 
     def _run(self, arguments: Arguments) -> tuple[Any, Sequence[Tensor]]:
-        choice, given = self._choose(arguments)
+        choice, given = self._traces.choose(self.cell, arguments)
+        choice.raise_if_required()
         if choice.cell is not None:
             try:
-                output, *states = choice.cell.run(given, arguments.sequences)
+                output, *states = autograd.run(choice.cell, choice.cell.passes, given, arguments.sequences)
                 return output, states
             except KernelError as error:
                 if settings.backend == "triton":
                     raise
                 choice.cell, choice.reason = None, str(error)
         result = self._loop(arguments)  # first, so that a fault of the cell's own comes with no warning
-        if not choice.is_expected and choice.reason not in self._traces.warned:
-            self._traces.warned.add(choice.reason)
-            message = f"lstm_triton runs {type(self.cell).__name__} in a Python loop: {choice.reason}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        self._warn_once(choice)
         return result
 
     def forward(
@@ -88,7 +92,8 @@ class Recurrent(nn.Module):
         """
         arguments = self._arguments(x, state, *constants, lengths=lengths, reset=reset)
         if torch.compiler.is_dynamo_compiling():
-            output, states = torch.compiler.disable(self._run)(arguments)
+            is_compiled = current_tracer(True) == "compile"
+            output, states = compiled.run(self, arguments) if is_compiled else self._loop(arguments)
         else:
             output, states = self._run(arguments)
         if self.batch_first:

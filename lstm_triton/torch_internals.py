@@ -1,6 +1,6 @@
 """Every private PyTorch API that the package runs on, so that a new release of PyTorch is checked in one place."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -152,3 +152,32 @@ def written_arguments(operator: Any) -> list[int]:
     return [
         index for index, each in enumerate(operator._schema.arguments) if each.alias_info and each.alias_info.is_write
     ]
+
+
+def _dynamo_frame() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx()
+
+
+def wants_full_graph() -> bool:
+    """This and the next two are for a function that is `constant_when_compiled`."""
+    return bool(_dynamo_frame().one_graph)
+
+
+def is_changed_by_compiled_code(identities: Iterable[int]) -> bool:
+    """Whether the code traced so far assigns to a global, or changes one of these objects. Dynamo does that later."""
+    frame = _dynamo_frame()
+    tracked, is_modified = frame.output.side_effects.id_to_variable, frame.output.side_effects.is_modified
+    return bool(frame.symbolic_globals) or any(is_modified(tracked[each]) for each in identities if each in tracked)
+
+
+def guard_compiled_code(holds: Callable[[], bool], otherwise: str) -> None:
+    """The code that is being compiled is used only while `holds()`."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    def add(builder: Any, guard: Any) -> None:
+        builder.add_python_lambda_leaf_guard_to_root(["holds()"], [otherwise], {"holds": holds})
+
+    install_guard(GlobalStateSource().make_guard(add))

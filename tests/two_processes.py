@@ -14,10 +14,11 @@ import lstm_triton
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.lstm, self.head = lstm_triton.LSTM(5, 20, bidirectional=True), nn.Linear(40, 1)
+        self.lstm, self.head = lstm_triton.LSTM(5, 20, bidirectional=True), nn.Linear(20, 1)
+        self.recurrent = lstm_triton.Recurrent(nn.GRUCell(40, 20))
 
     def forward(self, x):
-        return self.head(self.lstm(x)[0]).square().mean()
+        return self.head(self.recurrent(self.lstm(x)[0], x.new_zeros(x.shape[1], 20))[0]).square().mean()
 
 
 def gradients_after_a_step(model, x):
@@ -32,6 +33,7 @@ def gradients_after_a_step(model, x):
 def sharded(model):
     mesh = init_device_mesh(next(model.parameters()).device.type, (2,))
     fully_shard(model.lstm, mesh=mesh)
+    fully_shard(model.recurrent, mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
 

@@ -79,6 +79,17 @@ class Passes:
             results.append(like.new_empty(rows, len(d.gates) * self.width, dtype=d.dtype))
         return results
 
+    def empty_gradients(self, like: Tensor, steps: int, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """In the shapes and types of `backward`'s, with an empty vector for None."""
+        d, found = self.description, []
+        if d.inputs:
+            found.append(like.new_empty(steps, self.batch, d.inputs * self.width, dtype=d.dtype))
+        if d.gates:
+            found.append(like.new_empty(parameters[0].shape, dtype=d.dtype))
+        for vector, first in zip(parameters[bool(d.gates) :], self.formulas.first_of_vectors, strict=True):
+            found.append(like.new_empty(0 if first < 0 else vector.shape, dtype=torch.float32))
+        return found + [like.new_empty(self.batch, self.width, dtype=dtype) for dtype in d.state_dtypes]
+
     def _of_states(self, returned: Sequence[Tensor | None]) -> tuple[int, ...]:
         at = [0] * len(self.description.state_dtypes)
         for index, address in zip(self.description.returned, addresses(returned), strict=False):

@@ -29,6 +29,11 @@ class Choice:
     reason: str = ""  # why there is none
     is_expected: bool = False  # nobody would look for the kernels here, so there is no warning
 
+    def raise_if_required(self) -> None:
+        """Transforms get plain PyTorch under any backend, as they do from the built-in layers."""
+        if self.reason and settings.backend == "triton" and not is_intercepted():
+            raise RuntimeError(f"lstm_triton cannot use its kernels: {self.reason}")
+
 
 Choices = dict[tuple[Any, ...], list[tuple[Callable[..., bool], Choice]]]
 

@@ -127,7 +127,8 @@ def _work_out(
         folded=facts.folds and not exact,
         vetted=not (tracer or observed) and not any(map(is_lazy, tensors)),
     )
-    if not tracer and is_recording_a_cell():  # which, like an exported program, wants PyTorch's own operators
+    # Like an exported program, the recording of a cell wants PyTorch's own operators.
+    if not torch.compiler.is_dynamo_compiling() and is_recording_a_cell():
         tracer = "export"
     route = choose_route(signature, tracer, observed, tracer == "export" and is_dynamic(steps))
     return Prepared(signature, route, make_runner(route, signature, is_eager=not (tracer or observed)), mixed)

@@ -60,12 +60,13 @@ def differentiate(
         terms[result].append(seed)
     order, reached = ancestry(list(terms), leaves), set(leaves)
     for each in order:
-        if each.kind not in TRUTH_VALUED and each.kind != "detach" and reached.intersection(each.args):
+        passes_on = each.kind not in TRUTH_VALUED and each.kind != "detach" and reached.intersection(each.args)
+        if passes_on or each.kind == "gate":  # whose weights have a gradient, whatever its operand is
             reached.add(each)
     found: dict[Node, Node] = defaultdict(lambda: ZERO)
     for each in reversed(order):
         d = found[each] = total(terms[each]) if each in reached else ZERO
-        if each.kind == "product" and any(found[gate] is not ZERO for gate in gates[each]):
+        if each.kind == "product" and each in reached and any(found[gate] is not ZERO for gate in gates[each]):
             terms[each.args[0]].append(node("transposed", *[tensor(found[gate]) for gate in gates[each]], detail=each))
         elif d is ZERO or each in leaves or each.kind == "gate":
             continue

@@ -43,7 +43,7 @@ class Rows(NamedTuple):
 
 
 class _Misplaced(Exception):
-    """A unit asks for another unit's state, or another sample's."""
+    """A unit asks for another unit's state, or another sample's. Its arguments are the operators on the way."""
 
 
 class MixedHeads(Obstacle):
@@ -83,8 +83,10 @@ class Lowering:
     def result(self, value: Value) -> Node:
         try:
             return self.lower(value, self.own_positions(value))
-        except _Misplaced:
-            raise Obstacle("the step moves values between units") from None
+        except _Misplaced as error:
+            suspects = [each for each in error.args if each.name not in ("mm", "bmm")] or error.args
+            names = " or ".join(list(dict.fromkeys(str(each.operator) for each in suspects))[:4]) or "aten.view"
+            raise Obstacle(f"{names} moves the state's values between units or samples") from None
 
     def lower(self, value: Value, positions: ndarray) -> Node:
         key = value, positions.tobytes()
@@ -115,8 +117,8 @@ class Lowering:
                 return self._product(value, positions)
             if value.name in ("sum", "mean", "var"):
                 return self._reduction(value, positions)
-        except _Misplaced:
-            raise Obstacle(f"{value.operator} moves the state's values between units or samples") from None
+        except _Misplaced as error:
+            raise _Misplaced(value, *error.args) from None
         raise Obstacle(
             f"{value.args[0].operator if value.operator is operator.getitem else value.operator} is not fused"
         )

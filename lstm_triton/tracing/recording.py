@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +51,6 @@ class Recorder(DispatchMode):
         self.known: dict[int, tuple[Tensor, Value]] = {}  # by the tensor's id
         self.stand_ins: dict[int, Tensor] = {}  # by the id of one of the cell's real tensors
         self.given: dict[int, str] = {}  # the names of the call's tensors, by their stand-in's storage
-        self.overwritten: dict[int, str] = {}  # the operator that changed a tensor through another view of it
 
     def give(self, like: Tensor, label: str, varies: Varies, is_own: bool = False) -> tuple[Tensor, Value]:
         """An input loses its axis of steps. A state has a gradient from the second step on, whatever it starts as."""
@@ -65,8 +65,6 @@ class Recorder(DispatchMode):
 
     def value_of(self, tensor: Tensor) -> Value:
         tensor = self.stand_ins.get(id(tensor), tensor)
-        if id(tensor) in self.overwritten:
-            raise Obstacle(f"{self.overwritten[id(tensor)]} changes a part of a tensor that is read later")
         if id(tensor) not in self.known:
             raise Obstacle("the cell reads a tensor that is neither its argument, nor its attribute, nor a variable")
         return self.known[id(tensor)][1]
@@ -111,9 +109,10 @@ class Recorder(DispatchMode):
             else:
                 result = ALWAYS.get(name, getattr(aten, name))(target, *args, **kwargs).to(target.dtype)
         self.known[id(target)] = target, self.value_of(result)
-        for other, _ in self.known.values():
+        for other, value in list(self.known.values()):
             if other is not target and storage_of(other) == storage and not _are_apart(other, target):
-                self.overwritten[id(other)] = str(function)
+                fault = f"{function} changes a part of a tensor that is read later"
+                self.known[id(other)] = other, replace(value, fault=fault)
         return target
 
     def _product_by_parts(self, left: Value, right: Tensor) -> Tensor | None:
@@ -153,7 +152,7 @@ class Recorder(DispatchMode):
         if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(function.tags) and name != "index":
             raise Obstacle(f"{function} makes the step depend on a tensor's values, as `if` and `item` do")
         is_random = torch.Tag.nondeterministic_seeded in function.tags
-        if function.namespace != "aten" or name == "as_strided" or (is_random and function not in RANDOM):
+        if function.namespace != "aten" or (is_random and function not in RANDOM):
             raise Obstacle(f"{function} is not fused")
         result = function(*args, **kwargs)
         self._note(function, *recorded, result)
@@ -211,4 +210,8 @@ def record(
         raise Obstacle(f"the step's output is a {type(output).__name__}, not a tensor")
     _forbid_custom_gradients([output, *new_states], own)
     values = [value for group in given for _, value in group]
-    return Recording(values, recorder.value_of(output), [recorder.value_of(each) for each in new_states])
+    results = [recorder.value_of(each) for each in (output, *new_states)]
+    for value in in_order(results, lambda each: each.operands):  # only now: autograd reads views for its own ends
+        if value.fault or value.name == "as_strided":
+            raise Obstacle(value.fault or f"{value.operator} is not fused")
+    return Recording(values, results[0], results[1:])

@@ -32,6 +32,7 @@ class Value:
     requires_grad: bool
     kwargs: dict[str, Any] = field(default_factory=dict)
     label: str = ""  # a given tensor's name
+    fault: str = ""  # why the step's results may not depend on it
 
     @property
     def name(self) -> str:

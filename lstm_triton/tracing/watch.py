@@ -78,6 +78,10 @@ class Snapshot:
         self.fingerprint = (self.obstacle, *self._tokens)
         self._seen = list(chain.from_iterable(self._views))
 
+    @property
+    def identities(self) -> Iterable[int]:
+        return self._visited.keys()
+
     def is_current(self) -> bool:
         now = list(chain.from_iterable(self._views))
         if self._arrays and any([array.tobytes() != content for array, content in self._arrays]):
