@@ -24,6 +24,15 @@ def _stock(forward: Any) -> Any:
     return FunctionType(forward.__code__, forward.__globals__, "_stock_forward", forward.__defaults__)
 
 
+def cell_weights(w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None, b_hh: Tensor | None) -> list[Tensor]:
+    """With both biases or neither: torch.nn's cells do without either one."""
+    if b_ih is not None and b_hh is not None:
+        return [w_ih, w_hh, b_ih, b_hh]
+    if b_ih is None and b_hh is None:
+        return [w_ih, w_hh]
+    return [w_ih, w_hh, *[w_hh.new_zeros(w_hh.shape[0]) if each is None else each for each in (b_ih, b_hh)]]
+
+
 class FusedCell(nn.RNNCellBase):
     """What `LSTMCell`, `GRUCell` and `RNNCell` share."""
 
@@ -33,11 +42,7 @@ class FusedCell(nn.RNNCellBase):
         raise NotImplementedError
 
     def _options_and_weights(self) -> tuple[Options, list[Tensor]]:
-        w_ih, w_hh, b_ih, b_hh = weights = read_parameters(self, _NAMES)
-        if b_ih is None and b_hh is None:
-            weights = [w_ih, w_hh]
-        elif b_ih is None or b_hh is None:  # torch.nn's cells do without either
-            weights = [w_hh.new_zeros(w_hh.shape[0]) if each is None else each for each in weights]
+        weights = cell_weights(*read_parameters(self, _NAMES))
         return make_options(self._cell(), 1, len(weights), False, True), weights
 
     def _run(self, input: Tensor, hx: Any) -> Any:

@@ -23,6 +23,7 @@ __all__ = ["gru", "gru_cell", "lstm", "lstm_cell", "rnn", "rnn_cell"]
 
 Input = TypeVar("Input", Tensor, PackedSequence)
 AllWeights = Sequence[Sequence[Tensor]]
+Lengths = Tensor | Sequence[int]
 Pair = tuple[Tensor, Tensor]
 Traced = dict[str, Tensor]
 
@@ -34,7 +35,7 @@ class LayerOptions(TypedDict, total=False):
     batch_first: bool
     dropout: float
     training: bool
-    lengths: Tensor | None
+    lengths: Lengths | None
     reset: Tensor | None
 
 
@@ -49,7 +50,7 @@ def _run(
     batch_first: bool = False,
     dropout: float = 0.0,
     training: bool = False,
-    lengths: Tensor | None = None,
+    lengths: Lengths | None = None,
     reset: Tensor | None = None,
 ) -> Any:
     if not 0 <= dropout <= 1:

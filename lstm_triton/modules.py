@@ -16,7 +16,7 @@ from .definitions.cell import Cell
 from .definitions.gru import gru_cell_for
 from .definitions.lstm import lstm_cell_for
 from .definitions.rnn import rnn_cell_for
-from .functional import Input, Pair, Traced
+from .functional import Input, Lengths, Pair, Traced
 from .runtime import entry
 from .runtime.signatures import Options, make_options
 from .torch_internals import drop_computed_weights, flatten_replaced_weights, read_parameters, weight_names
@@ -27,6 +27,8 @@ Device = torch.device | str | int | None
 
 def record_call(module: nn.Module, input: Proxy, hx: Any, **extras: Any) -> Proxy:
     """torch.fx keeps only `torch.nn`'s own modules whole. This keeps ours whole too."""
+    if type(module).forward.__module__.partition(".")[0] != __package__:  # the graph would run that code twice
+        raise torch.fx.proxy.TraceError(f"torch.fx cannot trace into {type(module).__name__}: make it a leaf module")
     given = {name: value for name, value in extras.items() if value is not None and value is not False}
     return input.tracer.create_proxy("call_module", input.tracer.path_of_module(module), (input, hx), given)  # type: ignore[attr-defined]
 
@@ -71,7 +73,7 @@ class FusedLayer(nn.RNNBase, Generic[State]):
         input: Input,
         hx: State | None = None,
         *,
-        lengths: Tensor | None = None,
+        lengths: Lengths | None = None,
         reset: Tensor | None = None,
         trace: Literal[False] = False,
     ) -> tuple[Input, State]: ...
@@ -81,7 +83,7 @@ class FusedLayer(nn.RNNBase, Generic[State]):
         input: Input,
         hx: State | None = None,
         *,
-        lengths: Tensor | None = None,
+        lengths: Lengths | None = None,
         reset: Tensor | None = None,
         trace: Literal[True],
     ) -> tuple[Input, State, Traced]: ...
@@ -91,7 +93,7 @@ class FusedLayer(nn.RNNBase, Generic[State]):
         input: Input,
         hx: State | None = None,
         *,
-        lengths: Tensor | None = None,
+        lengths: Lengths | None = None,
         reset: Tensor | None = None,
         trace: bool,
     ) -> tuple[Input, State] | tuple[Input, State, Traced]: ...
@@ -100,14 +102,14 @@ class FusedLayer(nn.RNNBase, Generic[State]):
         input: Tensor | PackedSequence,
         hx: Any = None,
         *,
-        lengths: Tensor | None = None,
+        lengths: Lengths | None = None,
         reset: Tensor | None = None,
         trace: bool = False,
     ) -> Any:
         """As in `torch.nn`, and:
 
-        lengths: integers, [batch]. Each sequence ends there, as if it had been packed.
-        reset: bools, shaped like the input less its features. Zeroes every layer's state before that step.
+        lengths: integers, [batch], as a tensor or a list. Each sequence ends there, as if it had been packed.
+        reset: bools, or 0 and 1, for each step and sample of the input. Zeroes every layer's state before that step.
         trace: also return a dict of every step's gates and states.
         """
         if isinstance(input, Proxy):
