@@ -61,7 +61,12 @@ def test_the_same_exception_as_torch(name, case, launches):
 @pytest.mark.parametrize(
     "extras, error, message",
     [
-        ({"lengths": [3, 3]}, TypeError, "integer tensor, got list"),
+        ({"lengths": "33"}, TypeError, "a list or an integer tensor, got str"),
+        ({"lengths": [3, 2.5]}, TypeError, "hold integers, got float"),
+        ({"lengths": [True, True]}, TypeError, "hold integers, got bool"),
+        ({"lengths": [[3, 3]]}, TypeError, "hold integers, got list"),
+        ({"lengths": []}, ValueError, r"shape \[2\]"),
+        ({"lengths": [3, 4]}, ValueError, "got 3 to 4"),
         ({"lengths": torch.ones(2)}, TypeError, "integer tensor, got torch.float32"),
         ({"lengths": torch.ones(2, dtype=torch.bool)}, TypeError, "integer tensor"),
         ({"lengths": torch.ones(3, dtype=torch.int64)}, ValueError, r"shape \[2\]"),
@@ -70,7 +75,10 @@ def test_the_same_exception_as_torch(name, case, launches):
         ({"lengths": torch.tensor([-4, 2], dtype=torch.int8)}, ValueError, "got -4 to 2"),
         ({"hx": (torch.zeros(1, 2, 9), None)}, TypeError, "must be a tensor, got NoneType"),
         ({"hx": (None, torch.zeros(1, 2, 9))}, TypeError, "must be a tensor, got NoneType"),
-        ({"reset": torch.ones(3, 2)}, TypeError, "bool tensor"),
+        ({"reset": [[0, 1]] * 3}, TypeError, "tensor of bools, or of 0 and 1, got list"),
+        ({"reset": torch.full((3, 2), 0.5)}, ValueError, "only 0 and 1, got 0.5"),
+        ({"reset": torch.full((3, 2), torch.nan)}, ValueError, "only 0 and 1, got nan"),
+        ({"reset": torch.ones(3, 2, 2)}, ValueError, r"or \[3, 2, 1\], got"),
         ({"reset": torch.ones(2, 3, dtype=torch.bool)}, ValueError, r"shape \[3, 2\]"),
     ],
 )

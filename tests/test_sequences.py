@@ -5,6 +5,7 @@ import torch
 from support import DEVICE, LAYERS, ON_GPU, assert_identical, check, make, pack, sequence, state
 from torch.nn.utils.rnn import PackedSequence
 
+from lstm_triton import functional, use_backend
 from lstm_triton.measure.accuracy import evaluate, rnn_tf32
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -124,3 +125,23 @@ def test_trace_obeys_the_cell_equation():
     t = module(sequence(module, 5, 3), trace=True)[2]
     want = t["f"][:, 1:] * t["c"][:, :-1] + t["i"][:, 1:] * t["g"][:, 1:]
     torch.testing.assert_close(t["c"][:, 1:], want)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32, torch.int64, torch.uint8])
+def test_done_masks_and_listed_lengths_mean_what_the_plain_tensors_do(dtype, batch_first):
+    module = make("lstm", 20, batch_first=batch_first)
+    x, hx = sequence(module, 5, 9), state(module, 9)
+    reset = (torch.rand(x.shape[:2]) < 0.4).to(DEVICE)
+    with torch.no_grad():
+        want = module(x, hx, lengths=LENGTHS, reset=reset)
+        for done in (reset.to(dtype), reset.to(dtype)[..., None], reset.to("cpu", dtype)[..., None]):
+            torch.testing.assert_close(module(x, hx, lengths=LENGTHS.tolist(), reset=done), want, rtol=0, atol=0)
+
+
+def test_done_masks_and_listed_lengths_without_a_batch_and_compiled():
+    module, x, done = make("gru", 9, device="cpu"), torch.randn(4, 5), torch.tensor([[0.0], [0.0], [1.0], [0.0]])
+    with use_backend("reference"):
+        want = module(x, lengths=torch.tensor(3), reset=done[:, 0].bool())
+        for run in (functional.gru, torch.compile(functional.gru, backend="aot_eager", fullgraph=True)):
+            torch.testing.assert_close(run(x, module.all_weights, lengths=[3], reset=done), want)

@@ -97,9 +97,16 @@ def unbatched_states(states: Sequence[Tensor], rank: int) -> None:
             raise kind(f"For unbatched {rank}-D input, hx should also be {rank}-D but got {state.dim()}-D tensor")
 
 
+def listed_lengths(values: Sequence[Any]) -> None:
+    for each in values:
+        if isinstance(each, bool) or not hasattr(each, "__index__"):
+            raise TypeError(f"lengths must hold integers, got {type(each).__name__}")
+
+
 def lengths(value: Any, batch: int) -> None:
     if not isinstance(value, Tensor) or value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
-        raise TypeError(f"lengths must be an integer tensor, got {getattr(value, 'dtype', type(value).__name__)}")
+        found = value.dtype if isinstance(value, Tensor) else type(value).__name__
+        raise TypeError(f"lengths must be a list or an integer tensor, got {found}")
     if value.shape != (batch,):
         raise ValueError(f"lengths must have shape [{batch}], one for each sequence, got {list(value.shape)}")
 
@@ -107,7 +114,11 @@ def lengths(value: Any, batch: int) -> None:
 def reset(value: Any, shape: Sequence[int], directions: int) -> None:
     if directions == 2:
         raise ValueError("reset cannot be used with bidirectional=True: an episode's start has no meaning in reverse")
-    if not isinstance(value, Tensor) or value.dtype != torch.bool:
-        raise TypeError(f"reset must be a bool tensor, got {getattr(value, 'dtype', type(value).__name__)}")
-    if value.shape != shape:
-        raise ValueError(f"reset must have shape {list(shape)}, the input's less its features, got {list(value.shape)}")
+    if not isinstance(value, Tensor) or value.is_complex():
+        found = value.dtype if isinstance(value, Tensor) else type(value).__name__
+        raise TypeError(f"reset must be a tensor of bools, or of 0 and 1, got {found}")
+    if value.shape != shape and value.shape != (*shape, 1):
+        raise ValueError(
+            f"reset must have shape {list(shape)}, the input's less its features, or {[*shape, 1]}, "
+            f"got {list(value.shape)}"
+        )

@@ -61,6 +61,14 @@ def _check_range(lengths: Tensor, steps: int, tracer: str) -> None:
             )
 
 
+def _as_bools(reset: Tensor, tracer: str) -> Tensor:
+    """Like the lengths' range, the values are checked only on the CPU. Elsewhere all but zero is true."""
+    if reset.is_cpu and not tracer and type(reset) is Tensor:
+        if len(others := reset[(reset != 0) & (reset != 1)]):
+            raise ValueError(f"reset must hold only 0 and 1, got {others[0].item()}")
+    return reset != 0
+
+
 def _to_device(name: str, tensor: Tensor, x: Tensor, tracer: str) -> Tensor:
     if not tracer and tensor.is_cpu and is_capturing(x):
         raise RuntimeError(f"a CUDA graph cannot read {name} from the CPU at each replay: move it to the GPU")
@@ -76,6 +84,9 @@ def of_padded(
 ) -> Sequences:
     checking = tracer != "jit"  # a trace records every check
     if lengths is not None:
+        if isinstance(lengths, list | tuple):
+            checks.listed_lengths(lengths)
+            lengths = torch.tensor(lengths, device="cpu", dtype=torch.int64)
         if checking:
             checks.lengths(lengths, batch)
         lengths = lengths if lengths.dtype is torch.int64 else lengths.long()
@@ -85,5 +96,7 @@ def of_padded(
     if reset is not None:
         if checking:
             checks.reset(reset, x.shape[:-1], signature.directions)
+        reset = reset.squeeze(2) if reset.dim() == 3 else reset
+        reset = reset if reset.dtype is torch.bool else _as_bools(reset, tracer)
         reset = _to_device("reset", reset.t().contiguous() if signature.batch_first else reset, x, tracer)
     return Sequences(lengths=lengths, reset=reset)
