@@ -1,9 +1,16 @@
+import copy
+import pickle
+from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
+
 import pytest
 import torch
+from support import DEVICE, assert_within
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 import lstm_triton
+from lstm_triton.measure.accuracy import TOLERANCES, evaluate
 
 NAMES = ["LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell"]
 
@@ -43,14 +50,136 @@ def test_a_parametrization_survives_and_can_be_removed():
     torch.testing.assert_close(lstm(x), want)
 
 
-def test_a_subclass_is_left_alone_and_named():
-    class Mine(nn.LSTM):
-        pass
+class Doubling(ABC, nn.RNNBase):
+    """A mixin, as in pytorch-forecasting."""
 
-    model = nn.ModuleDict({"encoder": Mine(4, 4), "ours": lstm_triton.GRU(4, 4)})
-    with pytest.warns(UserWarning, match="encoder alone: Mine") as caught:
+    @abstractmethod
+    def factor(self): ...
+
+    def forward(self, x, hx=None):
+        output, state = super().forward(x, hx=hx)
+        return self.factor() * output, state
+
+
+class Mine(Doubling, nn.LSTM):
+    def factor(self):
+        return 2
+
+
+class OnlyInitialises(nn.GRU):
+    def reset_parameters(self):
+        for each in self.parameters():
+            nn.init.normal_(each, std=0.1)
+
+
+class MyCell(nn.LSTMCell):
+    def forward(self, x):
+        return super().forward(x[0])[::-1]
+
+
+def reloaded(module):
+    return pickle.loads(pickle.dumps(module))
+
+
+def test_a_subclass_runs_on_the_kernels(launches):
+    stock, x = Mine(5, 20).to(DEVICE), torch.randn(3, 2, 5).to(DEVICE)
+    want = evaluate(copy.deepcopy(stock).double(), x.double())
+    assert not launches
+    assert_within(evaluate(lstm_triton.convert(stock), x), want, TOLERANCES["tf32"])
+    assert launches == ["resident_forward", "resident_backward"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("own, ours", [(Mine, "LSTM"), (OnlyInitialises, "GRU"), (MyCell, "LSTMCell")])
+@pytest.mark.parametrize("duplicate", [lambda module: module, copy.deepcopy, reloaded], ids=["same", "copy", "pickle"])
+def test_a_subclass_keeps_its_class_and_reverts_to_it(own, ours, duplicate):
+    module, x = own(4, 4), torch.randn(3, 2, 4)
+    want, text = module(x), repr(module)
+    module = duplicate(lstm_triton.convert(lstm_triton.convert(module)))
+    assert isinstance(module, own) and isinstance(module, getattr(lstm_triton, ours)) and repr(module) == text
+    torch.testing.assert_close(module(x), want)
+    assert type(lstm_triton.revert(module)) is own
+    torch.testing.assert_close(module(x), want)
+
+
+def test_a_parametrized_subclass():
+    module, x = parametrizations.weight_norm(Mine(4, 4), "weight_hh_l0"), torch.randn(3, 4)
+    want = module(x)
+    torch.testing.assert_close(lstm_triton.convert(module)(x), want)
+    assert isinstance(module, lstm_triton.LSTM)
+    parametrize.remove_parametrizations(lstm_triton.revert(module), "weight_hh_l0")
+    assert type(module) is Mine
+
+
+def test_graphs_of_a_subclass_are_right_or_refused():
+    module, x = lstm_triton.convert(OnlyInitialises(4, 4)), torch.randn(3, 2, 4)
+    torch.testing.assert_close(torch.jit.script(nn.Sequential(module))(x), module(x))
+    torch.testing.assert_close(torch.fx.symbolic_trace(nn.Sequential(module))(x), module(x))
+    with pytest.raises(torch.fx.proxy.TraceError, match="Mine"):
+        torch.fx.symbolic_trace(nn.Sequential(lstm_triton.convert(Mine(4, 4))))
+
+
+class CallsStock(nn.LSTM):
+    def forward(self, x):
+        return nn.LSTM.forward(self, x)
+
+
+class DropsWeights(nn.LSTM):
+    def forward(self, x):
+        self._flat_weights = [nn.functional.dropout(each) for each in self.parameters()]
+        return super().forward(x)
+
+
+class HasCell(nn.LSTM):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self._cell = nn.Identity()
+
+
+class Typed(Generic[TypeVar("T")], nn.LSTM):
+    pass
+
+
+def wrapped(*sizes):
+    module = nn.LSTM(*sizes)
+    module.forward = torch.no_grad()(module.forward)
+    return module
+
+
+@pytest.mark.parametrize(
+    "layer, reason",
+    [
+        (CallsStock, "CallsStock does not call super"),
+        (DropsWeights, "DropsWeights uses _flat_weights"),
+        (HasCell, "HasCell has its own _cell"),
+        (Typed, "Typed cannot share a subclass"),
+        (wrapped, "LSTM has had its forward replaced"),
+    ],
+)
+def test_what_convert_cannot_reach_is_left_alone_and_named(layer, reason):
+    model = nn.ModuleDict({"encoder": layer(4, 4), "ours": lstm_triton.GRU(4, 4)})
+    before = type(model["encoder"])
+    with pytest.warns(UserWarning, match=f"(?s)encoder alone: {reason}.*patch") as caught:
         lstm_triton.convert(model)
-    assert type(model["encoder"]) is Mine and len(caught) == 1
+    assert type(model["encoder"]) is before and len(caught) == 1 and caught[0].filename == __file__
+
+
+def test_convert_says_when_it_finds_nothing():
+    with pytest.warns(UserWarning, match="found no LSTM.* in Linear"):
+        lstm_triton.convert(nn.Linear(2, 2))
+    with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module, got dict"):
+        lstm_triton.convert({})
+
+
+@pytest.mark.parametrize("attribute", ["_old_forward", "forward"], ids=["hooked", "hook removed"])
+def test_a_forward_that_accelerate_has_bound_follows_the_class(attribute, launches):
+    lstm, x = nn.LSTM(5, 20).to(DEVICE), torch.randn(3, 2, 5).to(DEVICE)
+    setattr(lstm, attribute, lstm.forward)
+    if attribute != "forward":
+        lstm.forward = lambda *args: lstm._old_forward(*args)
+    lstm_triton.convert(lstm)(x)
+    lstm_triton.revert(lstm)(x)
+    assert launches == ["resident_forward"]
 
 
 @pytest.mark.parametrize(
