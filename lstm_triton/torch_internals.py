@@ -1,6 +1,6 @@
 """Every private PyTorch API that the package runs on, so that a new release of PyTorch is checked in one place."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -17,12 +17,36 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 dispatch_modes = torch._C._len_torch_dispatch_stack
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor  # as `is_grads_batched=True` makes
 _functorch_active, _is_tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
+is_profiling = torch._C._autograd._profiler_enabled
 assert_in_graph = torch._assert_async
 # The public properties of `torch.backends` take ten times as long, which shows in a single step.
 cudnn_enabled = torch._C._get_cudnn_enabled
 rnn_precision = partial(torch._C._get_fp32_precision_getter, "cuda", "rnn")
 matmul_precision = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)  # not in CPU builds
+# PyTorch's recurrent operators, whatever `torch.lstm` and the rest have been replaced with.
+STOCK_OPERATORS: dict[str, Callable[..., Any]] = {
+    name + form: getattr(torch._C._VariableFunctions, name + form)
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    for form in ("", "_cell")
+}
+
+
+def replace_operators(stand_ins: Mapping[str, Callable[..., Any]]) -> None:
+    """In `torch`, and in `torch._VF`, where `torch.nn` looks them up on every call."""
+    from torch._dynamo.trace_rules import get_torch_obj_rule_map
+
+    get_torch_obj_rule_map()  # Dynamo finds PyTorch's operators by name, once, and would take ours for them for good
+    for name, function in stand_ins.items():
+        torch.jit._builtins._register_builtin(function, f"aten::{name}")  # TorchScript still compiles the operator
+        setattr(torch, name, function)
+        setattr(torch._VF, name, function)
+
+
+def restore_operators() -> None:
+    for name, function in STOCK_OPERATORS.items():
+        setattr(torch, name, function)
+        delattr(torch._VF, name)  # it has only a `__getattr__`
 
 
 def transforms_active() -> bool:

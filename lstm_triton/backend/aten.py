@@ -1,12 +1,11 @@
 """PyTorch's own recurrent operators, which on a GPU are cuDNN's."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..call import Call, Result, Signature
+from ..torch_internals import STOCK_OPERATORS
 from .layers import without_autocast
 
 NAME = "aten"
@@ -29,13 +28,13 @@ def _reordered(states: Sequence[Tensor], order: Tensor | None) -> Sequence[Tenso
 def _run_operator(call: Call, x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor]) -> Result:
     s, packing = call.signature, call.packing
     if s.is_cell:
-        found = getattr(torch, f"{s.cell.torch_operator}_cell")(x, states if len(states) > 1 else states[0], *weights)
+        found = STOCK_OPERATORS[f"{s.cell.torch_operator}_cell"](x, states if len(states) > 1 else states[0], *weights)
         return Result(None, found if len(states) > 1 else (found,))
     if packing is not None and call.states:
         states = _reordered(states, packing.sorted_indices)
     training = call.training or s.differentiable  # cuDNN has no backward otherwise
     options = (weights, s.bias, s.layers, call.dropout, training, s.directions == 2)
-    operator: Any = getattr(torch, str(s.cell.torch_operator))
+    operator = STOCK_OPERATORS[str(s.cell.torch_operator)]
     hx = states if len(states) > 1 else states[0]
     if packing is None:
         y, *final = operator(x, hx, *options, s.batch_first)
