@@ -9,8 +9,8 @@ from torch import Tensor
 from ..backend import reference
 from ..call import FULL, Call, Downstream, Needs, Result, Sequences, Trace, Upstream
 from ..kernels.buffers import reads_output
-from ..torch_internals import bare_apply, is_legacy_batched, transforms_active
-from . import passes
+from ..torch_internals import bare_apply, is_legacy_batched, is_profiling, transforms_active
+from . import passes, profiling
 
 Kept = Sequence[Tensor | None]
 Forward = Callable[[Call], tuple[Result, Kept]]
@@ -52,6 +52,9 @@ class Recurrence(torch.autograd.Function):
         needs = Needs(wanted[0], True in wanted[1:first_weight], True in wanted[first_weight:])
         if torch.is_grad_enabled() or transforms_active() or any(map(is_legacy_batched, present)):
             found = passes.recompute(reference, call, kept, upstream, needs)
+        elif is_profiling():
+            with torch.profiler.record_function(f"{profiling.label(s)}_backward"):
+                found = ctx.run_backward(call, y, kept, upstream, needs)
         else:
             found = ctx.run_backward(call, y, kept, upstream, needs)
         return None, found.x, *found.states, *(found.weights or (None,) * len(call.weights))

@@ -24,7 +24,7 @@ from ..torch_internals import (
     is_lazy,
     make_matcher,
 )
-from . import checks, sequences, settings
+from . import checks, profiling, sequences, settings
 from .execution import make_runner
 from .routing import PLAIN_TYPES, Route, choose_route, current_tracer
 from .signatures import Options, describe
@@ -127,7 +127,8 @@ def _work_out(
         vetted=not (tracer or observed) and not any(map(is_lazy, tensors)),
     )
     route = choose_route(signature, tracer, observed, tracer == "export" and is_dynamic(steps))
-    return Prepared(signature, route, make_runner(route, signature, is_eager=not (tracer or observed)), mixed)
+    run = make_runner(route, signature, is_eager=not (tracer or observed))
+    return Prepared(signature, route, run if tracer or observed else profiling.named(run, signature), mixed)
 
 
 def prepare(
