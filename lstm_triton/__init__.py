@@ -6,7 +6,8 @@ from .convert import convert, revert
 from .explanation import explain
 from .loading import load_fused_linear
 from .modules import GRU, LSTM, RNN
-from .runtime import stored_operators  # noqa: F401  (defines them)
+from .patching import patch, unpatch
+from .runtime import flops, stored_operators  # noqa: F401  (each registers something with PyTorch)
 from .runtime.settings import use_backend
 
 __version__ = "0.1.0"
@@ -21,6 +22,8 @@ __all__ = [
     "explain",
     "functional",
     "load_fused_linear",
+    "patch",
     "revert",
+    "unpatch",
     "use_backend",
 ]
