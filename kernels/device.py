@@ -19,6 +19,7 @@ class Obstacle(NamedTuple):
 
 
 _without_driver: dict[torch.device, Obstacle] = {}
+tuned_plans: dict[tuple[Signature, int], Plan] = {}  # what `tune` has chosen, by `plan_key`
 
 
 def active_driver() -> Any:
@@ -42,8 +43,17 @@ def multiprocessors(device: torch.device) -> int:
     return _multiprocessors(active_driver(), device)
 
 
-def plan_for(signature: Signature, batch: int) -> Plan:
+def default_plan_for(signature: Signature, batch: int) -> Plan:
     return make_plan(signature, batch, multiprocessors(signature.device))
+
+
+def plan_key(signature: Signature, batch: int) -> tuple[Signature, int]:
+    """Without what only says how the call came to the kernels."""
+    return signature._replace(backend="", vetted=False), batch
+
+
+def plan_for(signature: Signature, batch: int) -> Plan:
+    return tuned_plans.get(plan_key(signature, batch)) or default_plan_for(signature, batch)
 
 
 def is_supported_gpu(device: torch.device) -> bool:

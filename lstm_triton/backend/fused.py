@@ -85,9 +85,13 @@ def _stack(signature: Signature, driver: Any) -> Any:
     return _passes().Stack(signature, driver)
 
 
+def forget_plans() -> None:
+    _stack.cache_clear()
+
+
 def forget() -> None:
     """Drop all that was worked out or has failed."""
-    _stack.cache_clear()
+    forget_plans()
     _failures.clear()
     _backward_failures.clear()
     _warned.clear()

@@ -55,6 +55,7 @@ class Prepared(NamedTuple):
 
 # For each key, the calls prepared under it, each with a test of whether tensors are like those it was prepared for.
 _prepared: dict[tuple[Any, ...], tuple[tuple[Callable[..., bool], Prepared], ...]] = {}
+rerouted: dict[tuple[Signature, int], Prepared] = {}  # the routes that `tune` has chosen, by signature and batch size
 
 
 def forget() -> None:
@@ -180,6 +181,8 @@ def prepare(
         else:
             prepared = _work_out(options, Facts(*facts), x, states, weights, steps, batch, tracer)
             _remember(key, prepared, x, states, weights)
+        if rerouted:
+            prepared = rerouted.get((prepared.signature, batch), prepared)
 
     signature, found = prepared.signature, FULL
     if tracer != "jit":

@@ -62,7 +62,7 @@ def _eager_route(signature: Signature, observed: bool) -> Route:
     if s.backend == "auto" and s.is_cell and s.cell.gates == 1 and s.dtype == s.state_dtype and not aten.obstacle(s):
         return Route(aten, "PyTorch's step of a cell with one gate takes less host time")
     if s.backend == "auto" and _cudnn_would_run(s):
-        plan = kernel_device.plan_for(signature, 1)  # the family does not depend on the batch
+        plan = kernel_device.default_plan_for(signature, 1)  # the family does not depend on the batch
         if plan.family == "streamed":
             return Route(aten, f"{plan.reason}, and cuDNN is likely to beat the streamed kernels")
     return Route(fused, opaque=observed)
