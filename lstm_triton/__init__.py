@@ -9,6 +9,7 @@ from .modules import GRU, LSTM, RNN
 from .patching import patch, unpatch
 from .runtime import flops, stored_operators  # noqa: F401  (each registers something with PyTorch)
 from .runtime.settings import use_backend
+from .tuning import tune, untune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,6 +25,8 @@ __all__ = [
     "load_fused_linear",
     "patch",
     "revert",
+    "tune",
     "unpatch",
+    "untune",
     "use_backend",
 ]

@@ -1,18 +1,20 @@
 """Which way a call would run, and why."""
 
+from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from types import MethodType
+from typing import Any, overload
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
+from torch import nn
 
 from .backend import fused
 from .call import Call
-from .cell_modules import FusedCell
+from .cell_modules import FusedCell, GRUCell, LSTMCell, RNNCell
 from .kernels.device import plan_for
 from .kernels.plan import Plan
 from .modules import FusedLayer
+from .observation import Observation, observe
 from .runtime.entry import with_batch
 from .runtime.preparation import Prepared, prepare
 
@@ -29,29 +31,51 @@ class Explanation:
         return summary if self.plan is None else f"{summary}\n  grid {self.plan.grid}, {self.plan.tiling}"
 
 
-@torch.no_grad()
-def prepare_call(
-    module: nn.Module, input: Any, hx: Any = None, *, lengths: Any = None, reset: Any = None, trace: bool = False
+@dataclass(frozen=True, repr=False)
+class LayerExplanation(Explanation):
+    """Its path may also be "torch.nn", for a layer that this package does not reach, or "unused"."""
+
+    layer: str = ""  # its name in the model
+    shape: str = ""
+    calls: int = 0  # of this shape
+
+    def __repr__(self) -> str:
+        if not self.calls:
+            return f"{self.layer}: {self.path}: {self.reason}"
+        shape = self.shape + f", {self.calls} calls" * (self.calls > 1)
+        return f"{self.layer} [{shape}]: {self.path} ({self.precision}): {self.reason}"
+
+
+class ModelExplanation(tuple[LayerExplanation, ...]):
+    """A line for each recurrent layer, and for each shape that it was called with."""
+
+    def __repr__(self) -> str:
+        return "\n".join(map(repr, self)) or "no recurrent layer was found"
+
+
+def _prepare_call(
+    module: Any, input: Any, hx: Any = None, *, lengths: Any = None, reset: Any = None, trace: bool = False
 ) -> tuple[Prepared, Call]:
     """All that the module's forward pass does before it runs anything."""
-    if not isinstance(module, FusedLayer | FusedCell):
-        raise TypeError(f"explain takes one of lstm_triton's layers or cells, got {type(module)}")
     options, weights = module._options_and_weights()
     options, x, packing, states, lengths, reset = with_batch(options, input, hx, lengths, reset)
     return prepare(options, x, packing, states, weights, False, 0.0, lengths, reset, trace)
 
 
-def explain(
-    module: nn.Module,
-    input: Tensor | PackedSequence,
-    hx: Any = None,
-    *,
-    lengths: Tensor | None = None,
-    reset: Tensor | None = None,
-    trace: bool = False,
-) -> Explanation:
-    """The path and plan that `module(input, hx, ...)` would take under the current settings. Runs no kernel."""
-    prepared, call = prepare_call(module, input, hx, lengths=lengths, reset=reset, trace=trace)
+prepare_call = torch.no_grad()(_prepare_call)
+
+
+def describe_shape(call: Call) -> str:
+    s = call.signature
+    if s.is_cell:
+        return f"{s.cell.name}_cell B={call.batch} I={s.features} H={s.hidden}"
+    stack = (
+        f" P={s.width}" * s.projected + f" layers={s.layers}" * (s.layers > 1) + " bidirectional" * (s.directions > 1)
+    )
+    return f"{s.cell.name} T={call.steps} B={call.batch} I={s.features} H={s.hidden}{stack}"
+
+
+def _explain_call(prepared: Prepared, call: Call) -> Explanation:
     s, route = call.signature, prepared.route
     precision = str(s.dtype).removeprefix("torch.")
     if route.backend is not fused:
@@ -60,3 +84,43 @@ def explain(
         precision = "exact float32" if s.exact else "float32 at TF32 accuracy"
     plan = plan_for(s, call.batch)
     return Explanation(plan.family, plan.reason, precision, plan)
+
+
+def _explain_model(seen: Observation) -> ModelExplanation:
+    counts = Counter(
+        (each.layer, describe_shape(each.call), _explain_call(each.prepared, each.call)) for each in seen.calls
+    )
+    lines = [
+        LayerExplanation(how.path, how.reason, how.precision, how.plan, layer, shape, count)
+        for (layer, shape, how), count in counts.items()
+    ]
+    for layer, was_called in seen.unreached.items():
+        if was_called:
+            reason = "its forward does not reach lstm_triton: use convert() or patch()"
+            lines.append(LayerExplanation("torch.nn", reason, "", None, layer))
+        else:
+            lines.append(LayerExplanation("unused", "these inputs did not call it", "", None, layer))
+    return ModelExplanation(lines)
+
+
+def _runs_our_forward(module: nn.Module) -> bool:
+    """Not a subclass's or a wrapper's, which may take other arguments, or never call ours."""
+    return isinstance(module, FusedLayer | FusedCell) and any(
+        module.forward == MethodType(each.forward, module) for each in (FusedLayer, LSTMCell, GRUCell, RNNCell)
+    )
+
+
+@overload
+def explain(module: nn.RNNBase | nn.RNNCellBase, *inputs: Any, **keywords: Any) -> Explanation: ...  # type: ignore[overload-overlap]
+@overload
+def explain(module: nn.Module, *inputs: Any, **keywords: Any) -> ModelExplanation: ...
+def explain(module: nn.Module, *inputs: Any, **keywords: Any) -> Explanation | ModelExplanation:
+    """The path and plan that `module(*inputs, **keywords)` takes under the current settings.
+
+    For one of our layers or cells, it runs nothing. Any other module is run once, and left as it was, and the result
+    has a line for each of its recurrent layers.
+    """
+    if _runs_our_forward(module):
+        return _explain_call(*_prepare_call(module, *inputs, **keywords))
+    lines = _explain_model(observe(module, inputs, keywords))
+    return lines[0] if isinstance(module, nn.RNNBase | nn.RNNCellBase) and len(lines) == 1 else lines

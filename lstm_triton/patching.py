@@ -1,7 +1,7 @@
 """Sending calls of PyTorch's own recurrent operators to this package, for layers that nobody can convert."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from threading import Lock
 from typing import Any
@@ -122,3 +122,15 @@ def unpatch() -> None:
     """End every `patch()`. Without one, do nothing."""
     for each in list(_open_patches):
         each.__exit__()
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """For timing `torch.nn` itself."""
+    found = list(_open_patches)
+    unpatch()
+    try:
+        yield
+    finally:
+        for each in found:
+            each.__enter__()

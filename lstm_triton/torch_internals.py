@@ -135,6 +135,11 @@ def read_parameters(module: nn.Module, groups: Sequence[Sequence[str]]) -> list[
     return [own[name] if name in own else getattr(module, name) for names in groups for name in names]
 
 
+def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own dictionary, which also has the buffers that are None for now."""
+    return module._buffers
+
+
 def flatten_replaced_weights(layer: nn.RNNBase) -> None:
     """Into the one buffer that cuDNN wants, as `torch.nn`'s forward pass would."""
     layer._update_flat_weights()

@@ -40,8 +40,9 @@ def test_explain_on_the_cpu():
     assert explain(module, x, lengths=torch.tensor([1, 2])).path == "reference"
     with use_backend("reference"):
         assert explain(module, x).path == "reference"
-    with pytest.raises(TypeError, match="lstm_triton's layers"):
-        explain(torch.nn.LSTM(5, 9), x)
+    assert explain(torch.nn.LSTM(5, 9), x).path == "torch.nn"
+    with pytest.raises(TypeError, match="Module and its inputs, got function"):
+        explain(lambda x: x, x)
 
 
 def test_triton_never_falls_back(kernels):

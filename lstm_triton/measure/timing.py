@@ -2,10 +2,13 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
+
+from .workers import Setting
 
 Step = Callable[[], object]
 SAMPLE_SECONDS = 0.02  # calls run back to back for this long, so that one wait for the GPU is a small part of a sample
@@ -35,13 +38,23 @@ def seconds_for(step: Step, device: torch.device, calls: int = 1) -> float:
     return (time.perf_counter() - started) / calls
 
 
-def time_alternately(steps: dict[str, Step], device: torch.device, rounds: int = ROUNDS) -> dict[str, Timing]:
-    """The contenders take turns, so that drifting clocks and neighbours hit them all alike."""
-    calls = {}
-    for name, step in steps.items():
-        step()
-        calls[name] = max(1, round(SAMPLE_SECONDS / seconds_for(step, device)))
-    samples = [[1e3 * seconds_for(step, device, calls[name]) for name, step in steps.items()] for _ in range(rounds)]
+def time_alternately(
+    steps: dict[str, Step], device: torch.device, rounds: int = ROUNDS, settings: Mapping[str, Setting] | None = None
+) -> dict[str, Timing]:
+    """The contenders take turns, so that drifting clocks and neighbours hit them all alike.
+
+    A step with an entry in `settings` runs inside it. The first call after entering one is not timed.
+    """
+
+    def sample(name: str, calls: int, is_first: bool = False) -> float:
+        setting = (settings or {}).get(name)
+        with setting() if setting else nullcontext():
+            if setting or is_first:
+                steps[name]()
+            return seconds_for(steps[name], device, calls)
+
+    calls = {name: max(1, round(SAMPLE_SECONDS / sample(name, 1, is_first=True))) for name in steps}
+    samples = [[1e3 * sample(name, calls[name]) for name in steps] for _ in range(rounds)]
     quartiles = [statistics.quantiles(column, n=4, method="inclusive") for column in zip(*samples, strict=True)]
     return {name: Timing(median, low, high) for name, (low, median, high) in zip(steps, quartiles, strict=True)}
 
