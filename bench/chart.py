@@ -8,13 +8,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from lstm_triton.measure.chart import draw_speedups
+from lstm_triton.measure.results import is_timed, speedup
+
 from .rows import HERE
-from .summary import caveat, is_timed, missing_headline_rows, speedup, speedup_over_best
-
-
-def row_label(row: dict[str, Any]) -> str:
-    notes = filter(None, (caveat(row), "inference only, not in the mean" * (not row["training"])))
-    return "\n".join([row["workload"]["name"], *(f"({note})" for note in notes)])
+from .summary import missing_headline_rows
 
 
 def title(results: dict[str, Any]) -> str:
@@ -39,18 +37,7 @@ def main() -> None:
             parser.error(f"{file} has rows that failed or were wrong: {', '.join(wrong)}")
         if not any(row["training"] for row in headline):
             parser.error(f"{file} has no headline row with training times")
-        headline.sort(key=speedup)
-        for shift, ratio, label in (
-            (0.2, speedup, "default calls"),
-            (-0.2, speedup_over_best, "both sides at their best"),
-        ):
-            bars = axes.barh([k + shift for k in range(len(headline))], list(map(ratio, headline)), 0.4, label=label)
-            axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
-        axes.set_yticks(range(len(headline)), list(map(row_label, headline)))
-        axes.axvline(1, color="black", linewidth=1)
-        axes.set_xlabel("speed-up over torch.nn, forward plus backward")
-        axes.set_title(title(results))
-        axes.legend(loc="lower right")
+        draw_speedups(axes, sorted(headline, key=speedup), title(results))
     figure.savefig(args.output, dpi=120)
 
 

@@ -1,8 +1,6 @@
-"""The workload tables, and the options and devices that the scripts share."""
+"""The options and devices that the scripts share."""
 
 import argparse
-import csv
-import re
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -16,42 +14,18 @@ import torch
 
 import lstm_triton
 from lstm_triton.kernels.plan import MOST_SMALL_ROWS
+from lstm_triton.measure.tables import FEATURES, HEADLINE, chosen, read  # noqa: F401  (for the scripts)
 from lstm_triton.measure.workers import Workers, usable_cores
 from lstm_triton.measure.workload import Workload
 
 HERE = Path(__file__).parent
-HEADLINE, FEATURES = HERE / "workloads.csv", HERE / "features.csv"
-
-
-def _workload(row: dict[str, str]) -> Workload:
-    kind, _, detail = row["sequences"].partition(":")
-    options: dict[str, Any] = {name: int(row[name]) for name in ("steps", "batch", "input", "hidden", "layers")}
-    if shortest := re.search(r"(\d+)\.\.", detail):
-        options["shortest"] = int(shortest[1])
-    if rate := re.search(r"([\d.]+)%", detail):
-        options["reset_rate"] = float(rate[1]) / 100
-    options |= {"bidirectional": row["bidirectional"] == "yes", "inference_only": "inference only" in detail}
-    cell, dtype = row["cell"].removesuffix(": textbook"), row["dtype"].removesuffix(": exact")
-    options |= {"textbook": cell != row["cell"], "exact": dtype != row["dtype"]}
-    return Workload(
-        row["name"], cell, dtype=dtype, sequences=kind, projection=int(row.get("projection") or 0), **options
-    )
-
-
-def read(table: Path) -> list[Workload]:
-    with table.open(encoding="utf-8-sig", newline="") as file:
-        return [_workload(row) for row in csv.DictReader(file)]
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
-    names = [each.name for each in read(HEADLINE) + read(FEATURES)]
+    names = [each.name for each in chosen(None)]
     result.add_argument("--rows", nargs="+", choices=names, metavar="NAME", help="only these rows (default: all)")
     return result
-
-
-def chosen(names: Sequence[str] | None) -> list[Workload]:
-    return [each for each in read(HEADLINE) + read(FEATURES) if not names or each.name in names]
 
 
 def add_rehearsal(parser: argparse.ArgumentParser) -> None:

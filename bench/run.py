@@ -1,25 +1,21 @@
 """Check every row against float64, time it beside torch.nn, and write bench/results/<gpu>.json."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from lstm_triton.cli.bench import report
-from lstm_triton.measure.comparison import Comparison, compare_in_stages
+from lstm_triton.cli.bench import ROW_SECONDS, ROW_SECONDS_WITH_PEERS, report_row
+from lstm_triton.measure.comparison import measure_row
 from lstm_triton.measure.contenders import OURS, OURS_KERNELS, OURS_PLAIN, contenders
+from lstm_triton.measure.results import is_timed, make_row
 from lstm_triton.measure.timing import ROUNDS
-from lstm_triton.measure.workers import Outcome
 from lstm_triton.measure.workload import Workload
 
 from . import progress, rows, scaling
 from .floors import floor_milliseconds, measure_ceilings
-from .peers import peers
-from .summary import is_timed, summarize
-
-ROW_SECONDS, ROW_SECONDS_WITH_PEERS = 120, 400
+from .summary import summarize
 
 
 def _compile(workload: Workload) -> None:
@@ -30,25 +26,8 @@ def _compile(workload: Workload) -> None:
             found[name].inference()()
 
 
-def measure_row(workload: Workload, device: torch.device, with_peers: bool, rounds: int) -> Iterator[Comparison]:
-    torch.cuda.empty_cache()
-    return compare_in_stages(workload, device, peers(workload, device) if with_peers else None, rounds)
-
-
 def _call(function: Callable[[], Any]) -> Any:
     return function()
-
-
-def _row(outcome: Outcome, ceilings: dict[str, float] | None) -> dict[str, Any]:
-    """A row that failed in a late stage keeps what the earlier ones measured."""
-    workload = outcome.job
-    facts = {
-        "workload": asdict(workload),
-        "headline": workload.name in {each.name for each in rows.read(rows.HEADLINE)},
-        "floor": ceilings and floor_milliseconds(workload, ceilings),
-        "failure": outcome.failure,
-    }
-    return facts | (asdict(outcome.value) if outcome.value else {})
 
 
 def main() -> None:
@@ -97,9 +76,9 @@ def main() -> None:
         measure_extras("ceilings")
         task = partial(measure_row, device=device, with_peers=args.peers, rounds=rounds)
         for outcome in worker.run(task, pending, timeout):
-            lines = [outcome.value and report(outcome.value), outcome.failure and f"FAILED: {outcome.failure}"]
-            print(f"\n{outcome.job.name}: {outcome.job.describe()}", *filter(None, lines), sep="\n", flush=True)
-            recorded[outcome.job.name] = _row(outcome, results.get("ceilings"))
+            print(report_row(outcome), flush=True)
+            ceilings = results.get("ceilings")
+            recorded[outcome.job.name] = make_row(outcome, ceilings and floor_milliseconds(outcome.job, ceilings))
             results["rows"] = list(recorded.values())
             run.save()
         measure_extras(*list(extras)[1:])

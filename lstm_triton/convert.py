@@ -51,6 +51,8 @@ def _set_class(module: nn.Module, target: Any) -> None:
 
 def _convert_layer(module: nn.Module) -> str | None:
     """Returns why not, if it leaves the layer alone."""
+    if issubclass(type(module), tuple(_STOCK)):
+        return None
     own = _own_class(module)
     stock = next(each for each in _FUSED if isinstance(module, each))
     inherits_forward = type(module).forward is stock.forward  # type: ignore[attr-defined]
@@ -73,12 +75,12 @@ def convert(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes a torch.nn.Module, got {type(model).__name__}. {_TRY_PATCH}")
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, tuple(_FUSED))}
+    layers: dict[str, Any] = {name: module for name, module in model.named_modules() if isinstance(module, tuple(_FUSED))}
     if not layers:
         message = f"convert found no LSTM, GRU, RNN or cell of torch.nn in {type(model).__name__}. {_TRY_PATCH}"
         warnings.warn(message, stacklevel=2)
     for name, module in layers.items():
-        if not isinstance(module, tuple(_STOCK)) and (obstacle := _convert_layer(module)):
+        if obstacle := _convert_layer(module):
             message = f"convert left {name or 'the model'} alone: {type(module).__name__} {obstacle}. {_TRY_PATCH}"
             warnings.warn(message, stacklevel=2)
     return model

@@ -111,9 +111,9 @@ def _runs_our_forward(module: nn.Module) -> bool:
 
 
 @overload
-def explain(module: nn.RNNBase | nn.RNNCellBase, *inputs: Any, **keywords: Any) -> Explanation: ...  # type: ignore[overload-overlap]
+def explain(module: nn.RNNBase | nn.RNNCellBase, *inputs: Any, **keywords: Any) -> Explanation: ...
 @overload
-def explain(module: nn.Module, *inputs: Any, **keywords: Any) -> ModelExplanation: ...
+def explain(module: nn.Module, *inputs: Any, **keywords: Any) -> Any: ...
 def explain(module: nn.Module, *inputs: Any, **keywords: Any) -> Explanation | ModelExplanation:
     """The path and plan that `module(*inputs, **keywords)` takes under the current settings.
 

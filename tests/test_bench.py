@@ -18,13 +18,14 @@ from support import ON_GPU
 import lstm_triton
 from bench import chart, check_gpu, progress, rows, run
 from bench.floors import floor_milliseconds
-from bench.peers import Expected
 from bench.summary import summarize
 from lstm_triton.cli.bench import report
 from lstm_triton.definitions import lstm
 from lstm_triton.measure import comparison
+from lstm_triton.measure.chart import row_label
 from lstm_triton.measure.comparison import IN_GRAPH, Judge, compare
 from lstm_triton.measure.contenders import OURS, TORCH, TORCH_LOOP, Contender, contenders
+from lstm_triton.measure.peers import Expected
 from lstm_triton.measure.workers import Workers
 from lstm_triton.measure.workload import Workload
 
@@ -194,7 +195,7 @@ def test_run_survives_a_row_resumes_and_is_summarized(tmp_path, monkeypatch, cap
         timings[row["baseline"]]["median"] = ratio * timings[OURS]["median"]
     assert "met    training speed-up, geometric mean of 2 rows: 4.00" in summarize(results)
     assert "mean 4.00x over 2 training rows" in chart.title(results)
-    assert "not in the mean" in chart.row_label(rollout) and "no resets" in chart.row_label(results["rows"][2])
+    assert "not in the mean" in row_label(rollout) and "no resets" in row_label(results["rows"][2])
     wrong = copy.deepcopy(results)
     wrong["rows"][0]["wrong"] = {OURS + IN_GRAPH: "result[0]: error 1"}
     assert "WRONG: result[0]" in summarize(wrong) and "mean of 1 rows: 8.00" in summarize(wrong)

@@ -1,5 +1,6 @@
 """Whole models: the language model, the commands, and several processes."""
 
+import json
 import os
 import re
 import signal
@@ -15,6 +16,8 @@ from support import DEVICE, sized
 import lstm_triton
 from lstm_triton.cli import bench, main, train
 from lstm_triton.cli.language_model import HELD_OUT_BYTES, ByteModel, fit, held_out_loss
+from lstm_triton.measure import peers
+from lstm_triton.measure.contenders import contenders
 
 ROOT = Path(__file__).parents[1]
 SMALL = ["--steps", "3", "--hidden", "8", "--batch", "2"]
@@ -85,6 +88,17 @@ def test_train_takes_any_file(content, tmp_path, capsys):
         (["train", "--steps", "0"], "above zero"),
         (["bench", "--sequences", "reset", "--bidirectional"], "reset cannot be bidirectional"),
         (["bench", "--cell", "GRUCell", "--layers", "2"], "single step"),
+        (["bench", "--projection", "256"], "must be smaller than the hidden size"),
+        (["bench", "--cell", "GRU", "--projection", "8"], "only an LSTM has a projection"),
+        (["bench", "--dtype", "float16", "--autocast", "float16"], "apply to float32"),
+        (["bench", "--no-tf32", "--autocast", "float16"], "not allowed with"),
+        (["bench", "--sweep", "width=1,2"], "must start with steps="),
+        (["bench", "--sweep", "hidden=8,"], "whole number above zero"),
+        (["bench", "--sweep", "hidden=8,10000000"], "hidden=10000000 would need"),
+        (["bench", "--workloads", "nothing"], "invalid choice"),
+        (["bench", "--workloads", "--hidden", "8"], "--hidden does not go with --workloads"),
+        (["bench", "--json", "missing/r.json"], "cannot write missing/r.json"),
+        (["bench", "--chart", "chart.txt"], "must end in .png"),
         (["train", "--seed", str(2**64)], "--seed: must be a whole number from"),
         (["train", "--steps", "9" * 25], "up to 2,147,483,647"),
         (["train", "--layers", "1000000"], "up to 1,000"),
@@ -164,6 +178,59 @@ def test_bench_checks_then_times(capsys):
     main(["bench", "--steps", "4", "--batch", "2", "--input", "3", "--hidden", "8", "--sequences", "reset"])
     out = capsys.readouterr().out
     assert "largest error against float64" in out and re.search(r"Python loop +[\d.]+ ms", out)
+
+
+TINY_BENCH = ["bench", "--steps", "4", "--batch", "2", "--input", "3", "--hidden", "8"]
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """With a GPU, several rows go to a child process."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+def test_bench_sweeps_a_size_into_json_and_a_chart(tmp_path, capsys):
+    files = ["--json", str(tmp_path / "r.json"), "--chart", str(tmp_path / "c.png")]
+    main([*TINY_BENCH, "--sweep", "hidden=8,12", "--projection", "4", "--no-tf32", *files])
+    out, found = capsys.readouterr().out, json.loads((tmp_path / "r.json").read_text())
+    assert f"torch {torch.__version__}" in out.splitlines()[0] and found["versions"]["torch"] == torch.__version__
+    assert "H=12 P=4 exact float32" in out and "geometric mean of 2 rows" in out
+    assert [(row["workload"]["hidden"], row["limit"]) for row in found["rows"]] == [(8, 2e-5), (12, 2e-5)]
+    assert all(row["training"]["torch.nn"]["median"] > 0 for row in found["rows"])
+    assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_runs_rows_of_the_table_and_survives_one_that_fails(in_this_process, monkeypatch, capsys):
+    compare = bench.compare
+    monkeypatch.setattr(bench, "compare", lambda w, *args: compare(w, *args, 2) if w.inference_only else 1 / 0)
+    with pytest.raises(SystemExit, match=r"not timed: forecasting$"):
+        main(["bench", "--workloads", "forecasting", "rl_rollout"])
+    out = capsys.readouterr().out
+    assert "forecasting  FAILED: ZeroDivisionError" in out and re.search(r"rl_rollout +aten +\d", out)
+
+
+def test_bench_under_autocast(capsys):
+    main([*TINY_BENCH, "--cell", "GRU", "--autocast", "bfloat16"])
+    assert re.search(r"path: \w+ \(bfloat16\).*limit 3e-02.*torch.nn +[\d.]+ ms", capsys.readouterr().out, re.S)
+
+
+def test_bench_times_the_peers_that_are_installed(in_this_process, monkeypatch, capsys):
+    monkeypatch.setattr(peers, "LIBRARIES", ("no_such_library",))
+    with pytest.raises(SystemExit):
+        main([*TINY_BENCH, "--peers"])
+    assert "pip install no_such_library" in capsys.readouterr().err
+    monkeypatch.setattr(peers, "LIBRARIES", ("torch",))
+    monkeypatch.setattr(peers, "installed_peers", lambda *args: {"a peer": lambda: contenders(*args)["torch.nn"]})
+    main([*TINY_BENCH, "--peers"])
+    assert re.search(r"a peer +[\d.]+ ms", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("cell, dtype", [("GRU", "bfloat16"), ("RNN", "float16")])
+def test_train_takes_a_cell_and_a_dtype(cell, dtype, capsys):
+    main(["train", "--cell", cell, "--dtype", dtype, *"--compare --steps 30 --hidden 32 --batch 8 --length 16".split()])
+    out = capsys.readouterr().out
+    ours, theirs = map(float, re.findall(rf"\.{cell} +held-out loss (\S+)", out))
+    assert ours == pytest.approx(theirs, rel=2e-2) and ours < 3.5 and f"({dtype})" in out
 
 
 def torchrun(*arguments):

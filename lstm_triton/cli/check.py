@@ -9,7 +9,7 @@ import torch
 
 from .. import LSTM, explain, use_backend
 from ..measure.cases import CASES, examine
-from ..measure.versions import versions
+from ..measure.versions import versions_line
 from ..measure.workers import Outcome, Workers, in_this_process, one_line, usable_cores
 from .options import whole_number
 
@@ -56,7 +56,7 @@ def _report(outcome: Outcome) -> bool:
 
 
 def run(args: argparse.Namespace) -> None:
-    print(", ".join(f"{name} {version or 'none'}" for name, version in versions().items()), flush=True)
+    print(versions_line(), flush=True)
     try:
         device = _kernel_device()
     except Exception as error:

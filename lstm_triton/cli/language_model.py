@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,16 +17,25 @@ HELD_OUT_WINDOWS, HELD_OUT_BYTES = 512, 32_768  # the most that the held-out los
 
 
 class ByteModel(nn.Module):
-    def __init__(self, layer: Callable[..., nn.Module], hidden: int, layers: int) -> None:
+    """A 16-bit `dtype` is that of autocast. The weights stay in float32, as Adam's small updates need."""
+
+    def __init__(
+        self, layer: Callable[..., nn.Module], hidden: int, layers: int, dtype: torch.dtype = torch.float32
+    ) -> None:
         super().__init__()
+        self.dtype = dtype
         self.embedding = nn.Embedding(256, EMBEDDING)
-        self.lstm = layer(EMBEDDING, hidden, layers)
+        self.recurrent = layer(EMBEDDING, hidden, layers)
         self.head = nn.Linear(hidden, 256)
+
+    def precision(self, device: torch.device) -> AbstractContextManager[Any]:
+        return nullcontext() if self.dtype == torch.float32 else torch.autocast(device.type, self.dtype)
 
     def forward(self, tokens: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         """From [steps, batch] bytes to the logits of each next byte."""
-        output, state = self.lstm(self.embedding(tokens), state)
-        return self.head(output), state
+        with self.precision(tokens.device):
+            output, state = self.recurrent(self.embedding(tokens), state)
+            return self.head(output).float(), state
 
 
 class Training(NamedTuple):
@@ -43,11 +53,11 @@ def _loss(model: nn.Module, windows: Tensor) -> Tensor:
     return cross_entropy(model(tokens[:-1])[0].flatten(0, 1), tokens[1:].flatten())
 
 
-def fit(model: nn.Module, text: Tensor, steps: int, batch: int, length: int, seed: int, label: str | None) -> Training:
+def fit(model: ByteModel, text: Tensor, steps: int, batch: int, length: int, seed: int, label: str | None) -> Training:
     """`label` names the progress bar, if there is to be one. Under torchrun, each process takes its own batches."""
     rank, processes = (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
-    if distributed.is_initialized():
-        model = nn.parallel.DistributedDataParallel(model)
+    trained = nn.parallel.DistributedDataParallel(model) if distributed.is_initialized() else model
+    scaler = torch.GradScaler(text.device.type, enabled=model.dtype == torch.float16)  # or gradients underflow
     optimizer = torch.optim.Adam(model.parameters(), 1e-2, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     # Batches are drawn on the CPU, so that a seed means the same on any device.
@@ -58,11 +68,13 @@ def fit(model: nn.Module, text: Tensor, steps: int, batch: int, length: int, see
             synchronize(text.device)
             started = time.perf_counter()
         starts = torch.randint(len(windows), (batch,), generator=generator)
-        loss = _loss(model, windows[starts.to(text.device, non_blocking=True)])
+        loss = _loss(trained, windows[starts.to(text.device, non_blocking=True)])
         optimizer.zero_grad()
-        loss.backward()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         schedule.step()
         losses.append(loss.detach())
         if step % 20 == 0:  # reading the loss waits for the GPU

@@ -22,7 +22,11 @@ def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
     return parse
 
 
+def size_parser(name: str) -> Callable[[str], int]:
+    return whole_number(1, MOST_LAYERS if name == "layers" else LARGEST_SIZE)
+
+
 def add_sizes(parser: argparse.ArgumentParser, **sizes: tuple[int, str]) -> None:
     for name, (default, meaning) in sizes.items():
-        kind = whole_number(1, MOST_LAYERS if name == "layers" else LARGEST_SIZE)
+        kind = size_parser(name)
         parser.add_argument(f"--{name}", type=kind, default=default, metavar="N", help=f"{meaning} (default {default})")

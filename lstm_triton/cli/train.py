@@ -11,20 +11,26 @@ from pydoc_data.topics import topics
 import torch
 from torch import distributed, nn
 
-from .. import LSTM, explain
+from .. import GRU, LSTM, RNN, explain
+from ..measure.workload import DTYPE_NAMES, GATES
 from .language_model import EMBEDDING, ByteModel, fit, held_out_loss, sample
 from .memory import require_host_memory
 from .options import UsageError, add_sizes, whole_number
 
+LAYERS = {"LSTM": LSTM, "GRU": GRU, "RNN": RNN}
 SHORTEST_FILE = 4  # a byte and its successor to train on, and the same to hold out
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", nargs="?", type=Path, metavar="FILE", help="any file (default: Python's own help text)")
+    parser.add_argument("--cell", choices=LAYERS, default="LSTM", help="the layer (default LSTM)")
+    parser.add_argument(
+        "--dtype", choices=DTYPE_NAMES, default="float32", help="16 bits use autocast (default float32)"
+    )
     add_sizes(
         parser,
         steps=(1000, "optimizer steps"),
-        hidden=(256, "the LSTM's width"),
+        hidden=(256, "the layer's width"),
         layers=(1, "stacked layers"),
         batch=(32, "sequences in a step, for each process"),
         length=(64, "bytes in a sequence"),
@@ -32,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     seed = whole_number(-(2**63), 2**64 - 1)  # what torch.manual_seed takes
     parser.add_argument("--seed", type=seed, default=0, metavar="N", help="for the weights and the batches (default 0)")
-    parser.add_argument("--compare", action="store_true", help="also train torch.nn.LSTM from the same seed")
+    parser.add_argument("--compare", action="store_true", help="also train torch.nn's layer from the same seed")
 
 
 def _read(file: Path | None) -> bytes:
@@ -72,7 +78,7 @@ def _printable(data: bytes) -> str:
 
 def _host_bytes(args: argparse.Namespace, length: int, device: torch.device) -> int:
     """Roughly. For a GPU, the host only draws the weights. A CPU also holds gradients, Adam's state and activations."""
-    weights = args.hidden * (4 * EMBEDDING + 4 * args.hidden * (2 * args.layers - 1) + 256)
+    weights = args.hidden * (GATES[args.cell] * (EMBEDDING + args.hidden * (2 * args.layers - 1)) + 256)
     if device.type == "cuda":
         return 4 * weights + 8 * args.batch
     activations = length * args.batch * (2 * EMBEDDING + 12 * args.layers * args.hidden + 3 * 256)
@@ -81,9 +87,9 @@ def _host_bytes(args: argparse.Namespace, length: int, device: torch.device) -> 
 
 def run(args: argparse.Namespace) -> None:
     data = _read(args.file)
-    contenders: dict[str, Callable[..., nn.Module]] = {"lstm_triton.LSTM": LSTM}
+    contenders: dict[str, Callable[..., nn.Module]] = {f"lstm_triton.{args.cell}": LAYERS[args.cell]}
     if args.compare:
-        contenders["torch.nn.LSTM"] = nn.LSTM
+        contenders[f"torch.nn.{args.cell}"] = getattr(nn, args.cell)
     with _own_device() as device:
         speaks = not distributed.is_initialized() or distributed.get_rank() == 0
         held = max(2, len(data) // 20)
@@ -95,13 +101,12 @@ def run(args: argparse.Namespace) -> None:
         models, lines = [], []
         for name, layer in contenders.items():
             torch.manual_seed(args.seed)
-            models.append(model := ByteModel(layer, args.hidden, args.layers).to(device))
-            if speaks and layer is LSTM:
+            models.append(model := ByteModel(layer, args.hidden, args.layers, getattr(torch, args.dtype)).to(device))
+            if speaks and layer is LAYERS[args.cell]:
                 print(f"text: {len(data):,} bytes of {args.file or 'pydoc_data'}, the last {held:,} held out")
-                print(
-                    f"path: {explain(model.lstm, torch.empty(length, args.batch, EMBEDDING, device=device))}",
-                    flush=True,
-                )
+                with model.precision(device):
+                    how = explain(model.recurrent, torch.empty(length, args.batch, EMBEDDING, device=device))
+                print(f"path: {how}", flush=True)
             speed = fit(
                 model, training, args.steps, args.batch, length, args.seed, name if speaks else None
             ).tokens_per_second

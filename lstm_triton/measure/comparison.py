@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import explain
 from .accuracy import errors, faults
 from .contenders import OURS, OURS_KERNELS, TORCH, Contender, baseline_name, contenders
+from .peers import installed_peers
 from .timing import ROUNDS, Step, Timing, graphed, peak_bytes, time_alternately
 from .workers import one_line
 from .workload import Workload
@@ -129,3 +130,8 @@ def compare(workload: Workload, device: torch.device, peers: Peers | None = None
         for stage in compare_in_stages(workload, device, peers, rounds):
             latest = stage
     return latest
+
+
+def measure_row(workload: Workload, device: torch.device, with_peers: bool, rounds: int) -> Iterator[Comparison]:
+    torch.cuda.empty_cache()
+    return compare_in_stages(workload, device, installed_peers(workload, device) if with_peers else None, rounds)

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_map
 
-from .. import GRU, convert, use_backend
+from .. import GRU, use_backend
 from ..backend import fused
+from ..convert import convert
 from ..explanation import prepare_call
 from ..runtime.routing import available_route
 from .accuracy import evaluate, map_floats, named_floats, tolerance_for, upstream_gradients

@@ -21,3 +21,7 @@ def versions() -> dict[str, str | int | None]:
         "cuda": torch.version.cuda,
         "cudnn": torch.backends.cudnn.version() if torch.cuda.is_available() else None,
     }
+
+
+def versions_line() -> str:
+    return ", ".join(f"{name} {version or 'none'}" for name, version in versions().items())

@@ -36,6 +36,7 @@ class Workload:
     projection: int = 0  # an LSTM's `proj_size`
     exact: bool = False  # float32 with TF32 off
     textbook: bool = False  # a GRU with `reset_after=False`, which torch.nn lacks
+    autocast: str = ""  # the 16-bit type that float32 weights and inputs run in
 
     def __post_init__(self) -> None:
         if self.is_cell and (self.layers > 1 or self.bidirectional or self.sequences != "full"):
@@ -44,6 +45,12 @@ class Workload:
             raise ValueError("reset cannot be bidirectional")
         if (self.projection and self.cell != "LSTM") or (self.textbook and self.cell != "GRU"):
             raise ValueError("only an LSTM has a projection, and only a GRU has a textbook form")
+        if self.projection >= self.hidden:
+            raise ValueError(f"the projection, {self.projection}, must be smaller than the hidden size, {self.hidden}")
+        if (self.exact or self.autocast) and self.dtype != "float32":
+            raise ValueError(f"TF32 and autocast apply to float32, not to {self.dtype}")
+        if self.exact and self.autocast:
+            raise ValueError("autocast does not use TF32, so it cannot be turned off")
 
     @property
     def width(self) -> int:
@@ -64,13 +71,17 @@ class Workload:
     def describe(self) -> str:
         projection = f" P={self.projection}" * bool(self.projection)
         sizes = f"B={self.batch} I={self.input} H={self.hidden}{projection} {'exact ' * self.exact}{self.dtype}"
+        sizes += f" in autocast({self.autocast})" * bool(self.autocast)
         if self.is_cell:
             return f"{self.cell} {sizes}"
         stack = f"layers={self.layers}{' bidirectional' * self.bidirectional}"
         return f"{'textbook ' * self.textbook}{self.cell} T={self.steps} {sizes} {stack} {self.sequences}"
 
-    def precision(self) -> AbstractContextManager[None]:
+    def precision(self) -> AbstractContextManager[Any]:
         """The setting under which every contender must run."""
+        if self.autocast:  # the cache would hide the casts that every step of a training loop makes
+            device_type = "cuda" if torch.cuda.is_available() else "cpu"
+            return torch.autocast(device_type, getattr(torch, self.autocast), cache_enabled=False)
         return rnn_tf32(False) if self.exact else nullcontext()
 
     def stock_module(self, device: torch.device) -> nn.Module:

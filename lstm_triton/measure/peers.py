@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lstm_triton import convert
-from lstm_triton.measure.contenders import Contender
-from lstm_triton.measure.workload import Workload
+from ..convert import convert
+from .contenders import Contender
+from .workload import Workload
+
+LIBRARIES = ("flashrnn", "torchrl")
 
 
 class FlashLSTM(nn.Module):
@@ -74,9 +76,9 @@ def make_peer(library: str, backend: str, workload: Workload, device: torch.devi
     return Contender(TorchRLLSTM(stock, backend), (x, reset), same_as=expected)
 
 
-def peers(workload: Workload, device: torch.device) -> dict[str, Callable[[], Contender]]:
+def installed_peers(workload: Workload, device: torch.device) -> dict[str, Callable[[], Contender]]:
     """Neither library has bidirectional, ragged or projected layers, and only TorchRL has resets."""
-    if workload.projection or workload.exact:
+    if workload.projection or workload.exact or workload.autocast:
         return {}
     if workload.cell != "LSTM" or workload.bidirectional or workload.sequences not in ("full", "reset"):
         return {}
