@@ -75,7 +75,9 @@ def convert(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes a torch.nn.Module, got {type(model).__name__}. {_TRY_PATCH}")
-    layers: dict[str, Any] = {name: module for name, module in model.named_modules() if isinstance(module, tuple(_FUSED))}
+    layers: dict[str, Any] = {
+        name: module for name, module in model.named_modules() if isinstance(module, tuple(_FUSED))
+    }
     if not layers:
         message = f"convert found no LSTM, GRU, RNN or cell of torch.nn in {type(model).__name__}. {_TRY_PATCH}"
         warnings.warn(message, stacklevel=2)
