@@ -67,12 +67,17 @@ prepare_call = torch.no_grad()(_prepare_call)
 
 def describe_shape(call: Call) -> str:
     s = call.signature
-    if s.is_cell:
-        return f"{s.cell.name}_cell B={call.batch} I={s.features} H={s.hidden}"
-    stack = (
-        f" P={s.width}" * s.projected + f" layers={s.layers}" * (s.layers > 1) + " bidirectional" * (s.directions > 1)
-    )
-    return f"{s.cell.name} T={call.steps} B={call.batch} I={s.features} H={s.hidden}{stack}"
+    start = f"{s.cell.name}_cell" if s.is_cell else f"{s.cell.name} T={call.steps}"
+    extras = {
+        f"P={s.width}": s.projected,
+        f"layers={s.layers}": s.layers > 1,
+        "bidirectional": s.directions > 1,
+        "hx": s.stateful,
+        "packed" if s.packed else "lengths": s.ragged,
+        "reset": s.reset,
+        "trace": s.trace,
+    }
+    return " ".join([f"{start} B={call.batch} I={s.features} H={s.hidden}", *filter(extras.get, extras)])
 
 
 def _explain_call(prepared: Prepared, call: Call) -> Explanation:

@@ -210,8 +210,8 @@ def test_bench_runs_rows_of_the_table_and_survives_one_that_fails(in_this_proces
 
 
 def test_bench_under_autocast(capsys):
-    main([*TINY_BENCH, "--cell", "GRU", "--autocast", "bfloat16"])
-    assert re.search(r"path: \w+ \(bfloat16\).*limit 3e-02.*torch.nn +[\d.]+ ms", capsys.readouterr().out, re.S)
+    main([*TINY_BENCH, "--autocast", "float16"])
+    assert re.search(r"path: \w+ \(float16\).*limit 4e-03.*torch.nn +[\d.]+ ms", capsys.readouterr().out, re.S)
 
 
 def test_bench_times_the_peers_that_are_installed(in_this_process, monkeypatch, capsys):
@@ -225,12 +225,12 @@ def test_bench_times_the_peers_that_are_installed(in_this_process, monkeypatch, 
     assert re.search(r"a peer +[\d.]+ ms", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("cell, dtype", [("GRU", "bfloat16"), ("RNN", "float16")])
+@pytest.mark.parametrize("cell, dtype", [("GRU", "bfloat16"), ("RNN", "float32"), ("LSTM", "float16")])
 def test_train_takes_a_cell_and_a_dtype(cell, dtype, capsys):
     main(["train", "--cell", cell, "--dtype", dtype, *"--compare --steps 30 --hidden 32 --batch 8 --length 16".split()])
     out = capsys.readouterr().out
     ours, theirs = map(float, re.findall(rf"\.{cell} +held-out loss (\S+)", out))
-    assert ours == pytest.approx(theirs, rel=2e-2) and ours < 3.5 and f"({dtype})" in out
+    assert ours == pytest.approx(theirs, rel=2e-2) and ours < 3.5 and f"({dtype}" in out
 
 
 def torchrun(*arguments):

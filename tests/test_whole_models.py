@@ -152,6 +152,16 @@ def test_the_fastest_plan_is_kept_for_its_batch_until_untune(kernels, two_plans,
     assert plans_launched(lambda: assert_identical(evaluate(module, x), before), monkeypatch) == [default]
 
 
+def test_the_plan_for_a_folded_projection_is_kept_and_explained(kernels, two_plans, monkeypatch):
+    module = make("projected", 20)
+    x = sequence(module, 10, 2)
+    rig(monkeypatch, other=5)
+    with torch.no_grad():
+        assert tune(module, x)[0].kept == two_plans
+        assert plans_launched(lambda: module(x), monkeypatch) == [explain(module, x).plan]
+        assert "tune" in explain(module, x).reason
+
+
 def test_torch_nn_is_kept_where_it_wins_unless_the_kernels_were_asked_for(auto, two_plans, launches, monkeypatch):
     module = nn.LSTM(5, 20).to(DEVICE)
     x = sequence(module, 3, 2)

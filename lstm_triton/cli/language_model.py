@@ -10,6 +10,7 @@ from torch import Tensor, distributed, nn
 from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 
+from ..measure.accuracy import autocast
 from ..measure.timing import synchronize
 
 EMBEDDING = 64
@@ -29,7 +30,7 @@ class ByteModel(nn.Module):
         self.head = nn.Linear(hidden, 256)
 
     def precision(self, device: torch.device) -> AbstractContextManager[Any]:
-        return nullcontext() if self.dtype == torch.float32 else torch.autocast(device.type, self.dtype)
+        return nullcontext() if self.dtype == torch.float32 else autocast(device.type, self.dtype)
 
     def forward(self, tokens: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         """From [steps, batch] bytes to the logits of each next byte."""

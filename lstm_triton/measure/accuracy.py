@@ -28,6 +28,21 @@ def rnn_tf32(enabled: bool) -> Iterator[None]:
         _RNN_SETTINGS.fp32_precision = found
 
 
+@contextmanager
+def autocast(device_type: str, dtype: torch.dtype) -> Iterator[None]:
+    """Without the cache, which would hide the casts that every step of a training loop makes.
+
+    Also without oneDNN: `torch.nn.LSTM` gives it 16 bits under autocast, and raises on a CPU that lacks them.
+    """
+    onednn: Any = torch.backends.mkldnn
+    found, onednn.enabled = onednn.enabled, False
+    try:
+        with torch.autocast(device_type, dtype, cache_enabled=False):
+            yield
+    finally:
+        onednn.enabled = found
+
+
 def _pytorch_uses_tf32(module: nn.Module, path: str) -> bool:
     if not next(module.parameters()).is_cuda or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
         return False

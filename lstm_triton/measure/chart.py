@@ -23,7 +23,7 @@ def draw_speedups(axes: Axes, rows: Sequence[Row], title: str) -> None:
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xlabel("speed-up over torch.nn, forward plus backward")
     axes.set_title(title)
-    axes.legend(loc="best")
+    axes.figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
 
 
 def save_chart(rows: Sequence[Row], title: str, path: Path) -> None:

@@ -51,11 +51,12 @@ class Choices:
                 found.setdefault(name, {})
                 if name != DEFAULT_PLAN:
                     found[name][each] = plan._replace(reason=f"tune chose the plan '{name}'")
+                    found[name].setdefault(self.signature, found[name][each])  # which is what `explain` asks about
         return found
 
     def keep(self, name: str) -> None:
         route, plans = self.by_name[name]
-        for each in self._launched:
+        for each in (self.signature, *self._launched):
             kernel_device.tuned_plans.pop(kernel_device.plan_key(each, self.batch), None)
         kernel_device.tuned_plans.update({kernel_device.plan_key(each, self.batch): plans[each] for each in plans})
         preparation.rerouted.pop((self.signature, self.batch), None)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from .accuracy import rnn_tf32
+from .accuracy import autocast, rnn_tf32
 
 CELL_NAMES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell")
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
@@ -79,9 +79,8 @@ class Workload:
 
     def precision(self) -> AbstractContextManager[Any]:
         """The setting under which every contender must run."""
-        if self.autocast:  # the cache would hide the casts that every step of a training loop makes
-            device_type = "cuda" if torch.cuda.is_available() else "cpu"
-            return torch.autocast(device_type, getattr(torch, self.autocast), cache_enabled=False)
+        if self.autocast:
+            return autocast("cuda" if torch.cuda.is_available() else "cpu", getattr(torch, self.autocast))
         return rnn_tf32(False) if self.exact else nullcontext()
 
     def stock_module(self, device: torch.device) -> nn.Module:
