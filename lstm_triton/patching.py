@@ -44,7 +44,8 @@ def _padded(
 
 
 def _packed(cell: Cell, data: Tensor, batch_sizes: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    output, *states = _padded(cell, PackedSequence(data, batch_sizes), *args, **kwargs | {"batch_first": False})
+    kwargs["batch_first"] = False
+    output, *states = _padded(cell, PackedSequence(data, batch_sizes), *args, **kwargs)
     return output.data, *states
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -17,7 +17,6 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 dispatch_modes = torch._C._len_torch_dispatch_stack
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor  # as `is_grads_batched=True` makes
 _functorch_active, _is_tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
-is_profiling = torch._C._autograd._profiler_enabled
 assert_in_graph = torch._assert_async
 # The public properties of `torch.backends` take ten times as long, which shows in a single step.
 cudnn_enabled = torch._C._get_cudnn_enabled
@@ -47,6 +46,10 @@ def restore_operators() -> None:
     for name, function in STOCK_OPERATORS.items():
         setattr(torch, name, function)
         delattr(torch._VF, name)  # it has only a `__getattr__`
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
 
 
 def transforms_active() -> bool:

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lstm_triton
 from lstm_triton import explain, use_backend
-from lstm_triton.backend import fused
+from lstm_triton.backend import aten, fused
 from lstm_triton.kernels import device as kernel_device
 from lstm_triton.measure.accuracy import TOLERANCES, evaluate, evaluate_in_float64, rnn_tf32
 
@@ -169,7 +169,9 @@ def test_a_step_goes_to_pytorch_only_where_that_takes_less_host_time():
 
 def test_backward_in_eval_mode_asks_cudnn_for_training_without_dropout(monkeypatch):
     seen, operator = [], torch.gru
-    monkeypatch.setattr(torch, "gru", lambda *arguments: seen.append(arguments[5:7]) or operator(*arguments))
+    monkeypatch.setitem(
+        aten.STOCK_OPERATORS, "gru", lambda *arguments: seen.append(arguments[5:7]) or operator(*arguments)
+    )
     module = make("gru", 20, num_layers=2, dropout=0.5).eval()
     with rnn_tf32(False):
         module(x := sequence(module, 3, 2))

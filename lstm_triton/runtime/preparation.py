@@ -22,6 +22,7 @@ from ..torch_internals import (
     is_dynamic,
     is_intercepted,
     is_lazy,
+    is_profiling,
     make_matcher,
 )
 from . import checks, profiling, sequences, settings
@@ -129,7 +130,9 @@ def _work_out(
     )
     route = choose_route(signature, tracer, observed, tracer == "export" and is_dynamic(steps))
     run = make_runner(route, signature, is_eager=not (tracer or observed))
-    return Prepared(signature, route, run if tracer or observed else profiling.named(run, signature), mixed)
+    if not (tracer or observed) and is_profiling():
+        run = profiling.named(run, signature)
+    return Prepared(signature, route, run, mixed)
 
 
 def prepare(
@@ -174,7 +177,7 @@ def prepare(
             len(weights),
             shape[-1],
         )
-        key += (weights[0].numel(), x.get_device(), cudnn_enabled(), fused.failure_count)
+        key += (weights[0].numel(), x.get_device(), cudnn_enabled(), fused.failure_count, is_profiling())
         for matches, prepared in _prepared.get(key, ()):  # noqa: B007
             if matches(x, *states, *weights):
                 break
