@@ -65,6 +65,7 @@ def test_the_same_exception_as_torch(name, case, launches):
         ({"lengths": [3, 2.5]}, TypeError, "hold integers, got float"),
         ({"lengths": [True, True]}, TypeError, "hold integers, got bool"),
         ({"lengths": [[3, 3]]}, TypeError, "hold integers, got list"),
+        ({"lengths": [torch.tensor(2.5)] * 2}, TypeError, "integer tensor, got torch.float32"),
         ({"lengths": []}, ValueError, r"shape \[2\]"),
         ({"lengths": [3, 4]}, ValueError, "got 3 to 4"),
         ({"lengths": torch.ones(2)}, TypeError, "integer tensor, got torch.float32"),

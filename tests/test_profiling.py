@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -48,7 +49,10 @@ import torch, lstm_triton
 from torch.utils.flop_counter import FlopCounterMode
 print(torch.ops.lstm_triton.stack_forward in FlopCounterMode().flop_registry)
 """
-    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "True\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1], text=True, timeout=120)
+        == "True\n"
+    )
 
 
 def test_the_profiler_names_both_passes_and_inference(launches):

@@ -98,9 +98,9 @@ def unbatched_states(states: Sequence[Tensor], rank: int) -> None:
 
 
 def listed_lengths(values: Sequence[Any]) -> None:
-    for each in values:
-        if isinstance(each, bool) or not hasattr(each, "__index__"):
-            raise TypeError(f"lengths must hold integers, got {type(each).__name__}")
+    for kind in set(map(type, values)):
+        if kind is bool or not hasattr(kind, "__index__"):
+            raise TypeError(f"lengths must hold integers, got {kind.__name__}")
 
 
 def lengths(value: Any, batch: int) -> None:

@@ -86,7 +86,7 @@ def of_padded(
     if lengths is not None:
         if isinstance(lengths, list | tuple):
             checks.listed_lengths(lengths)
-            lengths = torch.tensor(lengths, device="cpu", dtype=torch.int64)
+            lengths = torch.tensor(lengths, device="cpu", dtype=None if lengths else torch.int64)
         if checking:
             checks.lengths(lengths, batch)
         lengths = lengths if lengths.dtype is torch.int64 else lengths.long()
