@@ -6,8 +6,10 @@ from .convert import convert, revert
 from .explanation import explain
 from .loading import load_fused_linear
 from .modules import GRU, LSTM, RNN
-from .runtime import stored_operators  # noqa: F401  (defines them)
+from .patching import patch, unpatch
+from .runtime import flops, stored_operators  # noqa: F401  (each registers something with PyTorch)
 from .runtime.settings import use_backend
+from .tuning import tune, untune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,6 +23,10 @@ __all__ = [
     "explain",
     "functional",
     "load_fused_linear",
+    "patch",
     "revert",
+    "tune",
+    "unpatch",
+    "untune",
     "use_backend",
 ]

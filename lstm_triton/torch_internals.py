@@ -1,6 +1,6 @@
 """Every private PyTorch API that the package runs on, so that a new release of PyTorch is checked in one place."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -23,6 +23,33 @@ cudnn_enabled = torch._C._get_cudnn_enabled
 rnn_precision = partial(torch._C._get_fp32_precision_getter, "cuda", "rnn")
 matmul_precision = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)  # not in CPU builds
+# PyTorch's recurrent operators, whatever `torch.lstm` and the rest have been replaced with.
+STOCK_OPERATORS: dict[str, Callable[..., Any]] = {
+    name + form: getattr(torch._C._VariableFunctions, name + form)
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    for form in ("", "_cell")
+}
+
+
+def replace_operators(stand_ins: Mapping[str, Callable[..., Any]]) -> None:
+    """In `torch`, and in `torch._VF`, where `torch.nn` looks them up on every call."""
+    from torch._dynamo.trace_rules import get_torch_obj_rule_map
+
+    get_torch_obj_rule_map()  # Dynamo finds PyTorch's operators by name, once, and would take ours for them for good
+    for name, function in stand_ins.items():
+        torch.jit._builtins._register_builtin(function, f"aten::{name}")  # TorchScript still compiles the operator
+        setattr(torch, name, function)
+        setattr(torch._VF, name, function)
+
+
+def restore_operators() -> None:
+    for name, function in STOCK_OPERATORS.items():
+        setattr(torch, name, function)
+        delattr(torch._VF, name)  # it has only a `__getattr__`
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
 
 
 def transforms_active() -> bool:
@@ -109,6 +136,11 @@ def read_parameters(module: nn.Module, groups: Sequence[Sequence[str]]) -> list[
     """By name on every call: any copy goes stale under parametrizations, pruning and weight drop."""
     own = module._parameters  # ten times faster than getattr
     return [own[name] if name in own else getattr(module, name) for names in groups for name in names]
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own dictionary, which also has the buffers that are None for now."""
+    return module._buffers
 
 
 def flatten_replaced_weights(layer: nn.RNNBase) -> None:
