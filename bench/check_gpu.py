@@ -12,13 +12,13 @@ from . import commands, progress, rows
 
 MODULE = [sys.executable, "-m"]
 PYTEST = [*MODULE, "pytest", "-q"]
-KERNEL_NAMES = "resident_|streamed_|single_step|project_input|parameter_gradients"
+KERNEL_NAMES = "resident_|streamed_|single_step|project_input|parameter_gradients|grouped_products|add_parts"
 # Both families, alone and sharing a layer, ragged and not.
 SANITIZED = [
     "tests/test_kernels.py",
     "tests/test_sequences.py",
     "-k",
-    "resident_plans or too_small or test_reset or test_packed",
+    "test_plans_in or too_small or test_reset or test_packed or large_calls",
 ]
 LOSS_GAP = 0.03  # of the loss: runs that differ only in rounding drift apart by about 1%
 

@@ -17,10 +17,10 @@ from lstm_triton.measure.workload import Workload
 
 
 def candidates(w: Workload, device: torch.device) -> dict[str, Plan]:
-    ours, sms = contenders(w, device)[OURS], kernel_device.multiprocessors(device)
+    ours = contenders(w, device)[OURS]
     with use_backend("triton"):
         signature = prepare_call(ours.module, *ours.args, **ours.kwargs)[1].signature
-    return candidate_plans(signature, w.batch, sms)
+    return candidate_plans(signature, w.batch, kernel_device.limits_of(signature.device))
 
 
 @contextmanager

@@ -30,7 +30,7 @@ def backward(stack: Stack, call: Call, y: Any, kept: Sequence[Any], upstream: Up
         return _empty_gradients(call, needs)
     schedule, stream, rows = stack.schedule(batch), stack.current_stream(stack.device_index), x.numel() // s.features
     weights, weights_at = all_dense(call.weights, alignment.weights, s.vetted)
-    sequences, sequences_at = (FULL, NO_SEQUENCES) if call.sequences is FULL else dense_sequences(call.sequences)
+    _sequences, sequences_at = (FULL, NO_SEQUENCES) if call.sequences is FULL else dense_sequences(call.sequences)
     initial, initial_at = all_dense(call.states, alignment.states, s.vetted) if call.states else ((), stack.no_states)
     saved, between = dense(kept[0]), between_layers(kept) if s.layers > 1 else ()
     if y is not None:

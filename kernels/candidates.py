@@ -3,36 +3,28 @@
 from collections.abc import Iterator
 
 from ..call import Signature
-from . import plan as rules
-from .plan import Plan, Resident
+from .plan import Limits, Plan, Resident, make_plan, resident, streamed_plan, streamed_tilings
+
+MOST_SLOWER = 1.6  # than the default, by the estimate: a plan beyond that is not worth compiling
 
 
-def _resident_variants(default: Resident, signature: Signature, batch: int) -> Iterator[tuple[str, Resident]]:
-    """Each differs from the default in one decision."""
-    if default.blocks == 1:
-        yield "no prefetch", default._replace(ahead=0)
-        for samples in (2, 4, 8):
-            yield f"{samples} samples", default._replace(samples=samples)
+def _resident_plans(default: Plan, s: Signature, batch: int, limits: Limits) -> Iterator[tuple[str, Plan]]:
+    if s.hidden <= resident.CHUNK:
+        for tiling in resident.one_block_tilings(s.cell, s.hidden):
+            yield f"{tiling.samples} samples", resident.one_block_plan(tiling, batch, s.directions)
         return
-    for units in rules.fitting_units(signature.cell, signature.hidden):
-        yield f"{units} units", rules.shared_tiling(signature.hidden, units, default.tiles)
-    for tiles in (1, 2, 4):
-        if tiles * default.samples < 2 * batch:
-            yield f"{tiles} tiles", rules.shared_tiling(signature.hidden, default.units, tiles)
-    if default.tiles > 1:
-        yield "late read" if default.early else "early read", default._replace(early=not default.early)
+    limit = MOST_SLOWER * resident.step_nanoseconds(default, s.cell, batch, s.directions, limits)
+    for plan in resident.shared_plans(s.cell, s.hidden, batch, s.directions, limits):
+        t = plan.tiling
+        if isinstance(t, Resident) and resident.step_nanoseconds(plan, s.cell, batch, s.directions, limits) <= limit:
+            yield f"{t.units} units" + ", 2 tiles" * (t.tiles == 2) + ", cluster" * t.in_cluster, plan
 
 
-def candidate_plans(signature: Signature, batch: int, sms: int) -> dict[str, Plan]:
+def candidate_plans(signature: Signature, batch: int, limits: Limits) -> dict[str, Plan]:
     """By name, with "default" first."""
-    default = rules.make_plan(signature, batch, sms)
-    plans: dict[str, Plan | None] = {"default": default}
-    if isinstance(default.tiling, Resident):
-        for name, tiling in _resident_variants(default.tiling, signature, batch):
-            plans[name] = rules.resident_plan(
-                tiling._replace(directions_in_turn=default.tiling.directions_in_turn), batch, default.grid[1], sms
-            )
+    default = make_plan(signature, batch, limits)
+    others = dict(_resident_plans(default, signature, batch, limits)) if default.family == "resident" else {}
     if default.family != "resident" or signature.hidden > 512:
-        for each in rules.streamed_tilings(signature, sms):
-            plans[f"streamed, {each.units} units"] = rules.streamed_plan(each, signature, batch, "")
-    return {name: plan for name, plan in plans.items() if plan and (plan is default or plan.tiling != default.tiling)}
+        for each in streamed_tilings(signature, limits.sms):
+            others[f"streamed, {each.units} units"] = streamed_plan(each, signature, batch, "")
+    return {"default": default} | {name: plan for name, plan in others.items() if plan.tiling != default.tiling}

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from support import DEVICE, ON_GPU
 import lstm_triton
 from lstm_triton.backend import fused
 from lstm_triton.kernels import device as kernel_device
+from lstm_triton.kernels.plan import resident
 from lstm_triton.runtime import preparation, routing
 
 settings.register_profile(
@@ -81,6 +83,18 @@ def few_sms(kernels, simulator, monkeypatch):
 
 
 @pytest.fixture
+def shared_plan(few_sms, monkeypatch):
+    """Leaves a layer that several blocks share no other tiling than this, on a device of that many SMs."""
+
+    def choose(sms, units, tiles, in_cluster):
+        few_sms(sms, clusters=in_cluster)
+        tiling = partial(resident.shared_tiling, units=units, tiles=tiles, in_cluster=in_cluster)
+        monkeypatch.setattr(resident, "_shared_tilings", lambda cell, hidden, limits: [tiling(cell, hidden)])
+
+    return choose
+
+
+@pytest.fixture
 def large_products(kernels, monkeypatch):
     """Runs the products of even the smallest call as those of a large one: grouped, or on cuBLAS."""
     monkeypatch.setattr("lstm_triton.kernels.products.launcher.most_rows_of_small_call", lambda signature: 0)
@@ -111,7 +125,7 @@ def _launched(left_out):
 @pytest.fixture
 def launches(kernels):
     """The name of each time loop or single step launched, oldest first."""
-    yield from _launched(left_out=("project_input", "parameter_gradients"))
+    yield from _launched(left_out=("project_input", "parameter_gradients", "grouped_products", "add_parts"))
 
 
 @pytest.fixture

@@ -50,34 +50,48 @@ def test_against_torch_nn_itself():
 @pytest.mark.parametrize(
     "kind, precision, hidden, batch, sms, expected",
     [
-        ("lstm", "tf32", 1, 3, 132, (1, 32, 2, 1)),
-        ("lstm", "tf32", 40, 13, 4, (1, 64, 4, 1)),
-        ("lstm", "tf32", 40, 21, 2, (1, 64, 8, 1)),
-        ("gru", "tf32", 30, 41, 2, (1, 32, 8, 1)),
-        ("lstm", "tf32", 128, 3, 132, (1, 128, 2, 1)),
-        ("lstm", "bfloat16", 128, 7, 4, (1, 128, 4, 1)),
-        ("lstm", "tf32", 101, 21, 2, (1, 128, 8, 1)),
-        ("gru", "float16", 65, 7, 4, (1, 128, 4, 1)),
-        ("peephole", "tf32", 17, 9, 1, (1, 32, 4, 1)),
-        ("lstm", "tf32", 70, 9, 1, (1, 128, 8, 1)),
-        ("lstm", "tf32", 129, 9, 132, (9, 16, 8, 1)),
-        ("gru", "tf32", 129, 9, 20, (5, 32, 8, 1)),
-        ("lstm", "float16", 192, 11, 12, (3, 64, 8, 1)),
-        ("lstm", "tf32", 250, 37, 8, (4, 64, 8, 2)),
-        ("lstm", "tf32", 650, 2, 41, (41, 16, 8, 1)),
-        ("lstm", "bfloat16", 513, 33, 33, (33, 16, 8, 2)),
-        ("peephole", "tf32", 130, 9, 10, (5, 32, 8, 2)),
-        ("gru", "tf32", 384, 9, 12, (6, 64, 8, 2)),
-        ("tanh", "bfloat16", 300, 3, 132, (19, 16, 8, 1)),
+        ("lstm", "tf32", 1, 3, 132, (1, 32, 2)),
+        ("lstm", "tf32", 40, 13, 4, (1, 64, 4)),
+        ("lstm", "tf32", 40, 21, 2, (1, 64, 8)),
+        ("gru", "tf32", 30, 41, 2, (1, 32, 8)),
+        ("lstm", "tf32", 128, 3, 132, (1, 128, 2)),
+        ("lstm", "bfloat16", 128, 7, 4, (1, 128, 4)),
+        ("lstm", "tf32", 101, 21, 2, (1, 128, 8)),
+        ("gru", "float16", 65, 7, 4, (1, 128, 4)),
+        ("peephole", "tf32", 17, 9, 1, (1, 32, 4)),
+        ("lstm", "tf32", 70, 9, 1, (1, 128, 8)),
     ],
 )
-def test_resident_plans(kind, precision, hidden, batch, sms, expected, few_sms, launches):
+def test_plans_in_one_block(kind, precision, hidden, batch, sms, expected, few_sms, launches):
     few_sms(sms)
-    module = make(kind, hidden, precision, bidirectional=hidden < 512)
+    module = make(kind, hidden, precision, bidirectional=True)
     x = sequence(module, sized(4, 40), batch)
     tiling = lstm_triton.explain(module, x).plan.tiling
-    assert (tiling.blocks, tiling.units, tiling.samples, tiling.tiles) == expected
+    assert (tiling.blocks, tiling.units, tiling.samples) == expected
     check(module, precision, x, state(module, batch))
+    assert launches == ["resident_forward", "resident_backward"]
+
+
+@pytest.mark.parametrize(
+    "kind, precision, hidden, batch, sms, units, tiles, in_cluster",
+    [
+        ("lstm", "tf32", 129, 9, 132, 16, 1, False),
+        ("gru", "tf32", 129, 9, 20, 32, 1, False),
+        ("lstm", "tf32", 250, 37, 8, 64, 2, False),
+        ("lstm", "bfloat16", 513, 33, 33, 16, 2, False),
+        ("lstm", "tf32", 650, 9, 21, 32, 2, False),  # with weights in shared memory
+        ("peephole", "tf32", 130, 9, 10, 32, 2, False),
+        ("lstm", "tf32", 129, 9, 132, 32, 1, True),
+        ("lstm", "float16", 192, 37, 12, 64, 2, True),
+        ("gru", "tf32", 330, 19, 12, 64, 1, True),
+        ("tanh", "bfloat16", 500, 3, 16, 32, 1, True),  # the second direction waits for room
+        ("lstm", "tf32", 320, 5, 10, 64, 1, True),  # with weights in shared memory
+    ],
+)
+def test_plans_in_several_blocks(kind, precision, hidden, batch, sms, units, tiles, in_cluster, shared_plan, launches):
+    shared_plan(sms, units, tiles, in_cluster)
+    module = make(kind, hidden, precision, bidirectional=hidden < 512)
+    check(module, precision, sequence(module, sized(4, 40), batch), state(module, batch))
     assert launches == ["resident_forward", "resident_backward"]
 
 

@@ -93,7 +93,10 @@ def _reader(
     line, k = gl.arange(0, LINES, gl.SliceLayout(1, layout))[:, None], gl.arange(0, PIECE, gl.SliceLayout(0, layout))
     k, stride = k[None, :], _multiple(stride, VECTOR)
     if ALONG_DEPTH:
-        start, depth = _aligned(address, lines[0].to(gl.int64) * stride + depths[0], VECTOR), _multiple(depths[1], VECTOR)
+        start, depth = (
+            _aligned(address, lines[0].to(gl.int64) * stride + depths[0], VECTOR),
+            _multiple(depths[1], VECTOR),
+        )
         return Reader(start, gl.to_tensor(PIECE), line * stride, k, line < lines[1], k, depth)
     else:
         start = _aligned(address, depths[0].to(gl.int64) * stride + lines[0], VECTOR)
@@ -164,7 +167,9 @@ def _store_tile(
 
 
 @gluon.jit
-def _run_job(job: gl.tensor, product: ProductArguments, terms: gl.tuple, FORM: gl.constexpr, TILING: gl.constexpr) -> None:
+def _run_job(
+    job: gl.tensor, product: ProductArguments, terms: gl.tuple, FORM: gl.constexpr, TILING: gl.constexpr
+) -> None:
     HEIGHT: gl.constexpr = TILING.height
     WIDTH: gl.constexpr = TILING.width
     ALONG_DEPTH: gl.constexpr = FORM ^ 1  # the left operand is unless it is transposed, and the right one if it is

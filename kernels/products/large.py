@@ -55,7 +55,9 @@ def _weight_gradient(out: Tensor, first_row: int, height: int, width: int, terms
     return Product(matrix(out, width, first_row * width), height, width, Transposed.LEFT, terms)
 
 
-def _recurrent_from_saved(s: Signature, rows: int, d_pre: Tensor, saved: Any, direction: int, out: Tensor) -> list[Product]:
+def _recurrent_from_saved(
+    s: Signature, rows: int, d_pre: Tensor, saved: Any, direction: int, out: Tensor
+) -> list[Product]:
     """A product for each stage, and one more for a last gate whose recurrent part has a slot of its own."""
     found, gate, stages = [], 0, len(s.cell.stages)
     for index, stage in enumerate(s.cell.stages):
@@ -78,7 +80,9 @@ def _recurrent_from_output(
         terms.append(Term(_gate_gradients(s, d_pre, reverse, row=0 if reverse else batch), earlier, rows - batch))
     if operands.initial is not None:
         own = operands.initial.view(-1, batch, s.width)[layer * s.directions + reverse].to(s.dtype)
-        terms.append(Term(_gate_gradients(s, d_pre, reverse, row=reverse * (rows - batch)), matrix(own, s.width), batch))
+        terms.append(
+            Term(_gate_gradients(s, d_pre, reverse, row=reverse * (rows - batch)), matrix(own, s.width), batch)
+        )
     return _weight_gradient(out, 0, s.cell.gates * s.hidden, s.width, terms)
 
 

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-import torch
-
 from ...call import Sequences, Signature
 from ...definitions.cell import Weights
 from ..plan import cdiv, most_rows_of_small_call

@@ -81,7 +81,8 @@ def load_right_operands(at: gl.tensor, OFFSET: gl.constexpr, dtype: gl.constexpr
 @gluon.jit
 def load_halves(at: gl.tensor, OFFSET: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
     """Eight 16-bit values at a time."""
-    return gl.inline_asm_elementwise(_access("ld", 4, 0, 4, OFFSET), _words(4, 8), [at], _repeated(dtype, 1), False, 8)[0]
+    ptx: gl.constexpr = _access("ld", 4, 0, 4, OFFSET)
+    return gl.inline_asm_elementwise(ptx, _words(4, 8), [at], _repeated(dtype, 1), False, 8)[0]
 
 
 @gluon.jit

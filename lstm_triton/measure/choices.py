@@ -47,7 +47,7 @@ class Choices:
     def _plans(self) -> dict[str, dict[Signature, Plan]]:
         found: dict[str, dict[Signature, Plan]] = {DEFAULT_PLAN: {}} if self.default_route.backend is fused else {}
         for each in self._launched:
-            for name, plan in candidate_plans(each, self.batch, kernel_device.multiprocessors(each.device)).items():
+            for name, plan in candidate_plans(each, self.batch, kernel_device.limits_of(each.device)).items():
                 found.setdefault(name, {})
                 if name != DEFAULT_PLAN:
                     found[name][each] = plan._replace(reason=f"tune chose the plan '{name}'")

@@ -21,22 +21,18 @@ from ...step.arguments import Gradients
 from ...step.backward import (
     add_to,
     fetch,
-    output_gradient_pointers,
     step_backward,
     store_pre_gradients,
     store_vector_gradients,
 )
 from ...step.tiles import (
-    Place,
     Tile,
     add_each,
-    is_given,
     keep_where,
     load_state,
     load_vectors,
     locate,
     of_direction,
-    pointers,
     recurrent_slots,
     store_state,
     zeros,

@@ -20,10 +20,7 @@ from ....definitions.cell import Weights
 from ...buffers import Outputs, Saved
 from ...step.forward import record, step_forward
 from ...step.tiles import (
-    Place,
     Tile,
-    gate_pointers,
-    load_each,
     load_state,
     load_vectors,
     locate,

@@ -41,7 +41,9 @@ def open_slots(used: gl.tensor, sample_bytes: gl.constexpr, SLOT: gl.constexpr, 
     """Every block sends every block `sample_bytes` for each sample that is `used`."""
     BYTES: gl.constexpr = region_bytes(SLOT, TILING.tiles)
     THREADS: gl.constexpr = 32 * TILING.warps
-    end_ptx: gl.constexpr = "{ .reg .b32 n; mov.u32 n, %dynamic_smem_size; mov.u32 $0, global_smem; add.u32 $0, $0, n; }"
+    end_ptx: gl.constexpr = (
+        "{ .reg .b32 n; mov.u32 n, %dynamic_smem_size; mov.u32 $0, global_smem; add.u32 $0, $0, n; }"
+    )
     start = gl.inline_asm_elementwise(end_ptx, "=r", [], gl.int32, False, 1) - BYTES
     slots = Slots(start, TILING.blocks * sample_bytes * used, used)
 
@@ -66,7 +68,9 @@ def slot_of(slots: Slots, tile: gl.tensor, message: gl.tensor, SLOT: gl.constexp
 @gluon.jit
 def start_in(slots: Slots, block: gl.tensor) -> gl.tensor:
     """What `slots.start` is in another block of the cluster."""
-    return gl.inline_asm_elementwise("mapa.shared::cluster.u32 $0, $1, $2;", "=r,r,r", [slots.start, block], gl.int32, True, 1)
+    return gl.inline_asm_elementwise(
+        "mapa.shared::cluster.u32 $0, $1, $2;", "=r,r,r", [slots.start, block], gl.int32, True, 1
+    )
 
 
 @gluon.constexpr_function

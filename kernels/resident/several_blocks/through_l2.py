@@ -56,7 +56,7 @@ def close_link() -> None:
 @gluon.jit
 def _h_position(sample: gl.tensor, column: gl.tensor, TILING: gl.constexpr) -> gl.tensor:
     """Of a value of h in its chunk of a message. A thread reads four adjacent ones."""
-    if reads_directly(TILING):  # the order of an mma's right operand: a lane has columns 0, 1, 8 and 9, from every second
+    if reads_directly(TILING):  # as in an mma's right operand: a lane has columns 0, 1, 8 and 9, from every second
         at = column // 16 * 128 + sample * 16 + column % 8 // 2 * 4 + column % 16 // 8 * 2 + column % 2
     else:
         at = sample * TILING.chunk + column

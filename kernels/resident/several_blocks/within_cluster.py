@@ -33,7 +33,12 @@ def slot_bytes(tiling: Any, backward: bool) -> int:
 
 @gluon.jit
 def open_link(
-    mailboxes: None, mailbox: gl.tensor, used: gl.tensor, BACKWARD: gl.constexpr, FORM: gl.constexpr, TILING: gl.constexpr
+    mailboxes: None,
+    mailbox: gl.tensor,
+    used: gl.tensor,
+    BACKWARD: gl.constexpr,
+    FORM: gl.constexpr,
+    TILING: gl.constexpr,
 ) -> Slots:
     sample_bytes: gl.constexpr = 4 * TILING.units if BACKWARD else 2 * TILING.units + 4 * (FORM.dtype == gl.float32)
     return open_slots(used, sample_bytes, slot_bytes(TILING, BACKWARD), TILING)

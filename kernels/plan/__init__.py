@@ -1,0 +1,49 @@
+"""From a shape and a device to a way of running it. Pure arithmetic: nothing is timed, and Triton is not needed."""
+
+import torch
+
+from ...call import Signature
+from .resident import CHUNK, WIDEST, best_resident_plan
+from .sizes import Limits, Plan, Product, Resident, Streamed, cdiv
+from .streamed import best_streamed_plan, product_tiles, step_products, streamed_plan, streamed_tilings, tile_count
+
+__all__ = [
+    "CHUNK", "WIDEST", "Limits", "Plan", "Product", "Resident", "Streamed", "cdiv", "make_plan", "product_tiles",
+    "step_products", "streamed_plan", "streamed_tilings", "tile_count",
+]  # fmt: skip
+
+MOST_SMALL_ROWS = 4096  # of steps times batch: above this, the products go to cuBLAS at any width
+
+
+def make_plan(signature: Signature, batch: int, limits: Limits) -> Plan:
+    s, batch = signature, max(batch, 1)
+    if len(s.cell.stages) > 1:
+        reason = "a step of this cell has two matmuls in a row"
+    elif s.projected and not s.folded:
+        reason = "the projection is a second matmul in each step"
+    elif s.one_step:
+        reason = "a single step does both matmuls and the update in one launch"
+    elif s.exact:
+        reason = "TF32 is off, so float32 must be exact"
+    elif plan := best_resident_plan(s.cell, s.hidden, batch, s.directions, limits):
+        return plan
+    elif s.hidden > WIDEST:
+        reason = f"W_hh does not fit on the chip beyond a width of {WIDEST}"
+    else:
+        reason = f"W_hh does not fit in the registers and shared memory of {limits.sms} SMs"
+    return best_streamed_plan(s, batch, limits.sms, reason)
+
+
+def groups_products(signature: Signature, limits: Limits) -> bool:
+    """Whether a large call's products go to the grouped kernel, and not to cuBLAS."""
+    return limits.is_hopper and signature.dtype == torch.float32 and not signature.exact
+
+
+def most_rows_of_small_call(signature: Signature) -> int:
+    """Up to here a layer's products take two launches of ours; beyond, cuBLAS's speed is worth its host time.
+
+    At the bound ours take an estimated 45 us more on the GPU, and cuBLAS's calls about 75 more on the host.
+    A tile of a weight's gradient runs through all the rows, so their number is bounded however narrow the layer is.
+    """
+    s = signature
+    return min(MOST_SMALL_ROWS, 2**29 // (s.cell.gates * s.hidden * max(s.features, s.width)))

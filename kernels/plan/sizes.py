@@ -1,0 +1,86 @@
+"""What a plan consists of."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Limits(NamedTuple):
+    """What the plans need to know of a device."""
+
+    sms: int
+    shared_bytes: int  # of one block
+    is_hopper: bool
+    clusters: Callable[[int], int]  # how many clusters of that many blocks run at once
+
+
+class Resident(NamedTuple):
+    """Compile-time sizes of the resident kernels. In a kernel it is TILING."""
+
+    blocks: int  # that share a layer's hidden units
+    units: int  # in a block
+    samples: int  # in a tile
+    tiles: int  # that a block takes turns on
+    chunks: int  # the width, padded, is chunks * chunk
+    chunk: int
+    warps: int
+    splits: int = 1  # warps that share a forward dot product
+    directions_in_turn: bool = False  # the device holds only one at a time
+    early: bool = False  # a block starts reading the next tile's message before it works on this one
+    ahead: int = 3  # steps between the prefetch of a row and its use: enough to cover a read from HBM
+    in_cluster: bool = False  # the blocks write into each other's shared memory
+    parked: int = 0  # pieces of W_hh, each [units, chunk], that a block keeps in shared memory
+    loads_first: bool = False
+    probe: int = 0
+
+    @property
+    def uses_mailboxes(self) -> bool:
+        return self.blocks > 1 and not self.in_cluster
+
+
+class Streamed(NamedTuple):
+    """Compile-time sizes of the streamed kernels."""
+
+    samples: int  # in a tile
+    units: int
+    depth: int  # that a single step multiplies at a time
+    warps: int
+    sms: int  # that a direction may use
+
+
+class Product(NamedTuple):
+    """One matmul of a streamed step, from [batch, depth] to [batch, gates, width], and how the blocks share it."""
+
+    gates: int
+    width: int
+    depth: int
+    of_projection: bool  # the matrix is W_hr, and not W_hh
+    first_row: int  # of the matrix
+    transposed: bool  # the depth runs along the matrix's rows, as it does backward
+    parts: int  # that stand for each value: two for exact float32
+    copied: bool  # the pass reads the weights from a copy that it makes first
+    columns: int  # of a tile, in each gate
+    splits: int  # tiles that share the depth, and leave partial sums
+    share: int  # of the depth, for each of them
+    piece: int  # of the depth, multiplied at a time
+    stages: int  # of the pipeline that loads the pieces
+
+
+class Plan(NamedTuple):
+    tiling: Resident | Streamed
+    grid: tuple[int, int]  # the second is the number of directions that run at once
+    reason: str
+    single_step: bool = False  # forward is one launch that also projects the input
+
+    @property
+    def groups(self) -> int:
+        """Of resident blocks. A group works on the same samples."""
+        assert isinstance(self.tiling, Resident)
+        return self.grid[0] // self.tiling.blocks
+
+    @property
+    def family(self) -> str:
+        return "resident" if isinstance(self.tiling, Resident) else "stepwise" if self.single_step else "streamed"
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
