@@ -1,10 +1,10 @@
-"""Other projects' cells, unchanged. They need the `libraries` extra."""
+"""Other projects' cells, unchanged. They need the `outside` extra."""
 
 import pytest
 import torch
 from user_cells import BATCH, FEATURES, HIDDEN, STEPS, Cell, check, inputs, layer_of
 
-pytestmark = pytest.mark.optional
+pytestmark = pytest.mark.outside
 
 
 def test_torchaudio_layer_norm_lstm(kernels):

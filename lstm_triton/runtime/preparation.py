@@ -22,10 +22,11 @@ from ..torch_internals import (
     is_dynamic,
     is_intercepted,
     is_lazy,
+    is_profiling,
     is_recording_a_cell,
     make_matcher,
 )
-from . import checks, sequences, settings
+from . import checks, profiling, sequences, settings
 from .execution import make_runner
 from .routing import PLAIN_TYPES, Route, choose_route, current_tracer
 from .signatures import Options, describe
@@ -56,6 +57,7 @@ class Prepared(NamedTuple):
 
 # For each key, the calls prepared under it, each with a test of whether tensors are like those it was prepared for.
 _prepared: dict[tuple[Any, ...], tuple[tuple[Callable[..., bool], Prepared], ...]] = {}
+rerouted: dict[tuple[Signature, int], Prepared] = {}  # the routes that `tune` has chosen, by signature and batch size
 
 
 def forget() -> None:
@@ -131,7 +133,10 @@ def _work_out(
     if not torch.compiler.is_dynamo_compiling() and is_recording_a_cell():
         tracer = "export"
     route = choose_route(signature, tracer, observed, tracer == "export" and is_dynamic(steps))
-    return Prepared(signature, route, make_runner(route, signature, is_eager=not (tracer or observed)), mixed)
+    run = make_runner(route, signature, is_eager=not (tracer or observed))
+    if not (tracer or observed) and is_profiling():
+        run = profiling.named(run, signature)
+    return Prepared(signature, route, run, mixed)
 
 
 def prepare(
@@ -176,13 +181,15 @@ def prepare(
             len(weights),
             shape[-1],
         )
-        key += (weights[0].numel(), x.get_device(), cudnn_enabled(), fused.failure_count)
+        key += (weights[0].numel(), x.get_device(), cudnn_enabled(), fused.failure_count, is_profiling())
         for matches, prepared in _prepared.get(key, ()):  # noqa: B007
             if matches(x, *states, *weights):
                 break
         else:
             prepared = _work_out(options, Facts(*facts), x, states, weights, steps, batch, tracer)
             _remember(key, prepared, x, states, weights)
+        if rerouted:
+            prepared = rerouted.get((prepared.signature, batch), prepared)
 
     signature, found = prepared.signature, FULL
     if tracer != "jit":
