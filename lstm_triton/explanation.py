@@ -15,7 +15,7 @@ from .kernels.device import plan_for
 from .kernels.plan import Plan
 from .modules import FusedLayer
 from .observation import Observation, observe
-from .recurrent import Recurrent
+from .recurrent import Decision, Recurrent, is_plain_recurrent
 from .runtime import masks
 from .runtime.entry import with_batch
 from .runtime.preparation import Prepared, prepare
@@ -90,13 +90,10 @@ def _precision(dtype: torch.dtype, exact: bool) -> str:
     return name if dtype != torch.float32 else "exact float32" if exact else "float32 at TF32 accuracy"
 
 
-def _explain_recurrent(layer: Recurrent, *inputs: Any, **keywords: Any) -> Explanation:
-    arguments = layer._arguments(*inputs, **keywords)
-    choice = layer._traces.choose(layer.cell, arguments)[0]
-    choice.raise_if_required()
-    if (cell := choice.cell) is None:
-        precision = str(arguments.states[0].dtype).removeprefix("torch.")
-        return Explanation("reference", choice.reason or "the batch is empty", precision)
+def _explain_loop(decision: Decision) -> Explanation:
+    if (cell := decision.choice.cell) is None:
+        reason = decision.choice.reason or "the batch is empty"
+        return Explanation("reference", reason, str(decision.dtype).removeprefix("torch."))
     precision = _precision(cell.description.dtype, cell.description.exact)
     return Explanation(cell.plan.family, cell.plan.reason, precision, cell.plan, source=cell.formulas.source)
 
@@ -114,8 +111,9 @@ def _explain_model(seen: Observation) -> ModelExplanation:
     counts = Counter(
         (each.layer, describe_shape(each.call), _explain_call(each.prepared, each.call)) for each in seen.calls
     )
+    counts.update((layer, each.shape, _explain_loop(each)) for layer, each in seen.loops)
     lines = [
-        LayerExplanation(how.path, how.reason, how.precision, how.plan, layer, shape, count)
+        LayerExplanation(how.path, how.reason, how.precision, how.plan, layer, shape, count, source=how.source)
         for (layer, shape, how), count in counts.items()
     ]
     for layer, was_called in seen.unreached.items():
@@ -144,8 +142,8 @@ def explain(module: nn.Module, *inputs: Any, **keywords: Any) -> Explanation | M
     For one of our layers or cells, it runs nothing. Any other module is run once, and left as it was, and the result
     has a line for each of its recurrent layers.
     """
-    if type(module).forward is Recurrent.forward:
-        return _explain_recurrent(module, *inputs, **keywords)
+    if is_plain_recurrent(module):
+        return _explain_loop(module._decide(*inputs, **keywords))
     if _runs_our_forward(module):
         return _explain_call(*_prepare_call(module, *inputs, **keywords))
     lines = _explain_model(observe(module, inputs, keywords))

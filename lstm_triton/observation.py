@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from .call import Call
+from .recurrent import Decision, Recurrent, is_plain_recurrent
 from .runtime import preparation
 from .runtime.preparation import Prepared
 from .runtime.signatures import Options
-from .torch_internals import buffer_slots
+from .torch_internals import buffer_slots, is_recording_a_cell
 
 # PyTorch's settings that decide how a call runs. A model may change them around one layer.
 SETTINGS: tuple[tuple[Any, str], ...] = (
@@ -36,6 +37,7 @@ class SeenCall(NamedTuple):
 class Observation(NamedTuple):
     calls: list[SeenCall]  # that reached this package, in their order
     unreached: dict[str, bool]  # each other recurrent layer, and whether it was called
+    loops: list[tuple[str, Decision]]  # each call of a `Recurrent`, by its name
 
 
 @contextmanager
@@ -80,8 +82,11 @@ def _detached(call: Call) -> Call:
 class _Watch:
     def __init__(self, model: nn.Module) -> None:
         self.names = {id(module): name or type(model).__name__ for name, module in model.named_modules()}
+        loops = [module for module in model.modules() if isinstance(module, Recurrent)]
+        self.in_loops = {id(module) for each in loops for module in each.cell.modules()}  # a hook would unfuse them
         recurrent = (module for module in model.modules() if isinstance(module, nn.RNNBase | nn.RNNCellBase))
-        self.layers = [self.names[id(module)] for module in recurrent]
+        self.layers = [self.names[id(module)] for module in recurrent if id(module) not in self.in_loops]
+        self.loops: list[tuple[str, Decision]] = []
         self.owners = {
             id(weight): self.names[id(module)] for module in model.modules() for weight in module.parameters(False)
         }
@@ -101,9 +106,13 @@ class _Watch:
         if self._watches(module) and self.running[1:]:
             self.running.pop()
 
+    def loop(self, layer: Recurrent, args: Any, kwargs: Any) -> None:
+        if self._watches(layer):
+            self.loops.append((self.names[id(layer)], layer._decide(*args, **kwargs)))
+
     def prepare(self, options: Options, *args: Any, **kwargs: Any) -> tuple[Prepared, Call]:
         prepared, call = self._prepare(options, *args, **kwargs)
-        if threading.current_thread() is self._thread:
+        if threading.current_thread() is self._thread and not is_recording_a_cell():
             settings = tuple(getattr(*each) for each in SETTINGS)
             self.calls.append(SeenCall(self._layer(call.weights), options, prepared, _detached(call), settings))
         return prepared, call
@@ -125,6 +134,10 @@ def observe(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         stack.enter_context(random_state_kept())
         for module in model.modules():
             stack.enter_context(_module_kept(module))
+            if is_plain_recurrent(module):
+                stack.enter_context(module.register_forward_pre_hook(watch.loop, with_kwargs=True))
+            if id(module) in watch.in_loops:
+                continue
             if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks, and never calls us
                 stack.enter_context(module.register_forward_pre_hook(watch.enter, prepend=True))
                 stack.enter_context(module.register_forward_hook(watch.leave, always_call=True))
@@ -133,4 +146,6 @@ def observe(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         stack.enter_context(mock.patch.object(preparation, "prepare", watch.prepare))
         model(*args, **kwargs)
     reached = {each.layer for each in watch.calls}
-    return Observation(watch.calls, {name: name in watch.called for name in watch.layers if name not in reached})
+    return Observation(
+        watch.calls, {name: name in watch.called for name in watch.layers if name not in reached}, watch.loops
+    )

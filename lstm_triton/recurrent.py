@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,14 @@ from .looping.traces import Choice, Traces
 from .runtime import settings
 from .runtime.routing import current_tracer
 from .torch_internals import is_intercepted
+
+
+class Decision(NamedTuple):
+    """How a call would run."""
+
+    choice: Choice
+    dtype: torch.dtype
+    shape: str
 
 
 class Recurrent(nn.Module):
@@ -55,6 +63,13 @@ class Recurrent(nn.Module):
         tracer = current_tracer(compiling) if compiling or is_intercepted() else ""
         return check_arguments(x, state, constants, lengths, reset, self.batch_first, self.reverse, tracer)
 
+    def _decide(self, *inputs: Any, **keywords: Any) -> Decision:
+        arguments = self._arguments(*inputs, **keywords)
+        choice, state = self._traces.choose(self.cell, arguments)[0], arguments.states[0]
+        choice.raise_if_required()
+        shape = f"{type(self.cell).__name__} T={len(arguments.inputs[0])} B={len(state)} H={state.shape[-1]}"
+        return Decision(choice, state.dtype, shape)
+
     def _warn_once(self, choice: Choice) -> None:
         if not choice.is_expected and choice.reason not in self._traces.warned:
             self._traces.warned.add(choice.reason)
@@ -75,7 +90,7 @@ class Recurrent(nn.Module):
             except KernelError as error:
                 if settings.backend == "triton":
                     raise
-                choice.cell, choice.reason = None, str(error)
+                self._traces.failure, choice = str(error), Choice(None, str(error))
         result = self._loop(arguments)  # first, so that a fault of the cell's own comes with no warning
         self._warn_once(choice)
         return result
@@ -100,3 +115,8 @@ class Recurrent(nn.Module):
             swap = partial(Tensor.transpose, dim0=0, dim1=1)
             output = swap(output) if isinstance(output, Tensor) else tree_map_only(Tensor, swap, output)
         return output, shaped(arguments.state_kind, states)
+
+
+def is_plain_recurrent(module: object) -> TypeGuard[Recurrent]:
+    """Not a subclass with a `forward` of its own, which may take other arguments."""
+    return isinstance(module, Recurrent) and type(module).forward is Recurrent.forward

@@ -90,6 +90,7 @@ def test_slstm_is_its_equations_without_the_stabiliser():
     "precision, hidden, batch, sms, path",
     [
         ("tf32", 136, 3, None, "resident"),
+        ("tf32", 136, 3, 9, "resident"),
         ("float32", 40, 19, 2, "streamed"),
         slow("float16", 100, 14, 4, "resident"),
         slow("tf32", 64, 43, 4, "resident"),

@@ -94,6 +94,21 @@ def test_checkpointing_from_the_first_call(reentrant, kernels):
     assert_identical(*found)
 
 
+def test_explaining_a_model_keeps_its_cells_fused(launches):
+    model = Within(layer_of(lstm_triton.LSTMCell(FEATURES, HIDDEN)), lambda layer, *given: layer(*given))
+    (line,) = lstm_triton.explain(model, *inputs(2))
+    assert (line.layer, line.shape, line.path) == ("layer", "LSTMCell T=4 B=3 H=20", "resident") and line.source
+    assert launches == ["resident_forward"]
+
+
+def test_a_weight_that_changes_its_type_before_backward_is_refused(kernels):
+    layer = layer_of(nn.RNNCell(FEATURES, HIDDEN))
+    loss = layer(*inputs())[0].sum()
+    layer.half()
+    with pytest.raises(RuntimeError, match="changed between the forward and the backward"):
+        loss.backward()
+
+
 def test_second_derivatives(kernels):
     def penalty(layer, x, h):
         (slope,) = torch.autograd.grad(layer(x, h, lengths=LENGTHS)[0].square().sum(), x, create_graph=True)

@@ -102,6 +102,6 @@ def resident_plan_for(description: Description, formulas: Formulas, batch: int) 
     plan = plan_for(as_signature(d, d.gates, len(d.state_dtypes), is_heavy), batch)
     if isinstance(tiling := plan.tiling, Resident):
         overflows = tiling.blocks == 1 and d.gates[0] * tiling.units**2 > MOST_WEIGHTS_IN_A_BLOCK
-        if overflows or tiling.directions_in_turn:
+        if overflows or (tiling.directions_in_turn and formulas.buffers):  # a sum finds its head by the grid
             return streamed_plan_for(d, batch, "the recurrent weights do not fit in registers")
     return plan

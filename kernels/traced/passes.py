@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ...backend.matmul import matmul, suits_pytorch
 from ...call import Sequences
-from ..addresses import addresses, dense, strided_gradient
+from ...torch_internals import is_lazy
+from ..addresses import addresses, all_dense, dense, strided_gradient
 from ..plan import Plan, Resident
 from ..triton_internals import active_driver
 from .description import Description, Formulas
@@ -45,9 +46,12 @@ class Passes:
             for index, (count, dtype) in enumerate(zip(d.vector_counts, d.vector_dtypes, strict=True))
             for k in range(count)
         ]
+        vector_bytes = [
+            count * self.width * dtype.itemsize for count, dtype in zip(d.vector_counts, d.vector_dtypes, strict=True)
+        ]
+        self.parameter_sizes = [(size, d.device) for size in [d.heads * head_bytes] * bool(d.gates) + vector_bytes]
 
-    def _weights_at(self, parameters: Sequence[Tensor]) -> tuple[Any, ...]:
-        at = addresses(parameters)
+    def _weights_at(self, at: Sequence[int]) -> tuple[Any, ...]:
         heads = tuple([at[0] + offset for offset in self.head_offsets])
         return 0, heads, 0, 0, 0, tuple([at[index] + offset for index, offset in self.vector_offsets])
 
@@ -98,14 +102,14 @@ class Passes:
 
     def forward(self, steps: int, tensors: Sequence[Tensor], sequences: Sequences) -> list[Tensor]:
         """`tensors` are as `Description` lists them."""
-        tensors = list(map(dense, tensors))
-        results, states = self.empty_results(tensors[-1], steps), tensors[self.first_state :]
+        tensors, at = all_dense(tensors, aligned=True, vetted=not any(map(is_lazy, tensors)))
+        results = self.empty_results(tensors[-1], steps)
         saved_at = (0, *addresses(results[-2:]), 0) if self.description.differentiable else (0, 0, 0, 0)
         self._launch(
-            *(False, states[0], steps, sequences),
-            tensors[0].data_ptr(),
-            self._weights_at(tensors[self.first_weight : self.first_state]),
-            addresses(states),
+            *(False, tensors[-1], steps, sequences),
+            at[0],
+            self._weights_at(at[self.first_weight : self.first_state]),
+            at[self.first_state :],
             self._of_states(results[1:]),
             (results[0].data_ptr(), 0, 0),
             saved_at,
@@ -119,7 +123,8 @@ class Passes:
         if d.heads > 1:
             d_columns, operands = (each.unflatten(1, (d.heads, -1)).transpose(0, 1) for each in (d_columns, operands))
         for index, (first, gates) in enumerate(zip(self.formulas.first_of_gates, d.gates, strict=True)):
-            left = d_columns.narrow(-1, first * d.hidden, gates * d.hidden).mT
+            is_whole = gates == self.formulas.gradient_columns
+            left = (d_columns if is_whole else d_columns.narrow(-1, first * d.hidden, gates * d.hidden)).mT
             right = operands.narrow(-1, index * d.hidden, d.hidden) if len(d.gates) > 1 else operands
             if suits_pytorch(d.dtype, left.numel() * d.hidden, d.exact):
                 parts.append(left @ right)
@@ -143,7 +148,10 @@ class Passes:
         `parameters` are the weight and the vectors. A gradient may have another floating type than its tensor.
         """
         d, f, batch = self.description, self.formulas, self.batch
-        parameters, (floats, operands), dy = list(map(dense, parameters)), map(dense, kept), upstream[0]
+        if [(each.nbytes, each.device) for each in parameters] != self.parameter_sizes:
+            raise RuntimeError("the weights' type, size or device changed between the forward and the backward pass")
+        parameters, at = all_dense(parameters, aligned=True, vetted=not any(map(is_lazy, parameters)))
+        (floats, operands), dy = map(dense, kept), upstream[0]
         dy, dy_at = (None, (0, 0, 0)) if dy is None else strided_gradient(dy, steps, batch, False)
         d_final = [each if each is None else dense(each) for each in upstream[1:]]
         d_initial = [floats.new_empty(batch, self.width, dtype=dtype) for dtype in d.state_dtypes]
@@ -151,7 +159,7 @@ class Passes:
         shape = self.vector_rows, d.heads, f.vector_columns * d.hidden
         totals = floats.new_empty(shape) if self.is_resident else floats.new_zeros(shape)
         self._launch(
-            *(True, floats, steps, sequences, 0, self._weights_at(parameters)),
+            *(True, floats, steps, sequences, 0, self._weights_at(at)),
             self._of_states(d_final),
             addresses(d_initial),
             (0, 0, 0),

@@ -13,7 +13,7 @@ from .cell import Cell, State, Weights
 
 
 def _equations(cell: Cell, x: Tensor, state: State, w: Weights) -> tuple[State, State]:
-    first, *others, h, mask = state
+    (first, *others, h), mask = state[:-1], state[-1].detach()
     if w.w_hr is not None:
         (h, *others), gates = cell.equations(x, (first, *others), w, mask[..., : first.shape[-1]])
         return (h, *others, h, mask), gates

@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +22,7 @@ FREE_FINGERPRINTS, CALLS_THAT_LAST = 16, 8
 _SCALARS = {type(None), bool, int, float, str}
 
 
-@dataclass
-class Choice:
+class Choice(NamedTuple):
     cell: FusedCell | None
     reason: str = ""  # why there is none
     is_expected: bool = False  # nobody would look for the kernels here, so there is no warning
@@ -84,6 +82,7 @@ class Traces:
 
     def __init__(self) -> None:
         self.warned: set[str] = set()
+        self.failure = ""  # of a kernel. Under `auto`, the compiler is then not run again
         self._latest: tuple[Snapshot, Choices] | None = None
         self._by_fingerprint: dict[Any, tuple[Choices, list[Any]]] = {}
         self._sightings = Counter[Any]()
@@ -105,6 +104,8 @@ class Traces:
         a, state, latest = arguments, arguments.states[0], self._latest
         if choice := _setting_in_the_way(state):
             return choice, []
+        if self.failure and settings.backend == "auto":
+            return Choice(None, self.failure), []
         given, others = [*a.inputs, *a.states], []
         for each in a.constants:
             given += (each,) if isinstance(each, Tensor) else ()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backend import folding  # noqa: F401  (defines lstm_triton::matmul)
+from ..backend import matmul  # noqa: F401  (defines lstm_triton::matmul)
 from ..call import Needs
 from ..import_hook import after_import
 from .operators import unflatten

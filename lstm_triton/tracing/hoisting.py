@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ..backend.matmul import linear
+from ..torch_internals import fake_tensors
 from . import arranging
 from .recording import RANDOM, aten
-from .values import Value, Varies, in_order, replace_each
+from .values import Obstacle, Value, Varies, in_order, replace_each
 
 STEPS = arranging.fixed(torch.empty(0), torch.device("cpu"))  # stands for the number of steps, which a call gives
 
@@ -47,6 +48,23 @@ def _ignores_leading_axes(value: Value) -> bool:
     return is_elementwise and all(len(each.shape) == len(value.shape) > 0 for each in stepped)
 
 
+def _mapped(value: Value) -> Callable[..., Any]:
+    """It is tried at once, while the loop can still take over."""
+    function = torch.vmap(bound(value), tuple(0 if each.varies else None for each in value.operands))
+    try:
+        with fake_tensors():
+            shapes = [(2,) * bool(each.varies) + each.shape for each in value.operands]
+            function(
+                *[
+                    torch.empty(shape, dtype=each.dtype, device=each.device)
+                    for shape, each in zip(shapes, value.operands, strict=True)
+                ]
+            )
+    except RuntimeError as error:
+        raise Obstacle(f"{value.operator} cannot take all the steps at once") from error
+    return function
+
+
 def _for_all_steps(value: Value, exact: bool) -> tuple[Callable[..., Any], list[Value]]:
     """A function and its operands. `vmap` would do for all, but takes several times as long on the host."""
     if value.operator in RANDOM:
@@ -55,7 +73,7 @@ def _for_all_steps(value: Value, exact: bool) -> tuple[Callable[..., Any], list[
         return partial(linear, exact=exact), [value.args[0], arranging.transposed(value.args[1])]
     if not value.varies or _ignores_leading_axes(value):
         return bound(value), value.operands
-    return torch.vmap(bound(value), tuple(0 if each.varies else None for each in value.operands)), value.operands
+    return _mapped(value), value.operands
 
 
 class Hoisted:
@@ -66,13 +84,15 @@ class Hoisted:
         recipes: dict[Value, tuple[Callable[..., Any], list[Value]]] = {}
 
         def operands(value: Value) -> list[Value]:
-            return [] if value in slots else recipes.setdefault(value, _for_all_steps(value, exact))[1]
+            if value not in slots:
+                recipes[value] = _for_all_steps(value, exact)
+            return [] if value in slots else recipes[value][1]
 
         self.work: list[tuple[Callable[..., Any], list[int]]] = []
         for value in in_order(results, operands):
             if value not in slots:
                 self.work.append((recipes[value][0], [slots[each] for each in recipes[value][1]]))
-                slots[value] = 1 + len(given) + len(self.work) - 1
+                slots[value] = len(given) + len(self.work)
         self.results = [slots[each] for each in results]
 
     def __call__(self, steps: int, given: Sequence[Tensor]) -> list[Tensor]:

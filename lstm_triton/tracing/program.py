@@ -90,6 +90,8 @@ class Program:
         return arranging.picked(state, -1, [min(unit, state.shape[1] - 1) for unit in range(self.width)])
 
     def _by_sample(self, source: Value, stride: int) -> Value:
+        if source.dtype == torch.bool:  # in a type that widens nothing that it is joined to
+            source = arranging.converted(source, self.dtype, self.device)
         return arranging.by_sample(arranging.as_floats(source, self.device), self.batch, stride)
 
     def _column(self, column: Column) -> Value:

@@ -5,6 +5,8 @@ A trace holds for one `fingerprint`. Tensors are no part of that, since every ca
 
 import random
 import sys
+import threading
+import weakref
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -12,7 +14,15 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from operator import is_
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy
@@ -26,6 +36,7 @@ MOST_OBJECTS = 20_000
 _LIBRARIES = {"torch", "numpy", "triton", "lstm_triton", "typing_extensions", *sys.stdlib_module_names}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, torch.dtype, torch.device, numpy.generic)
 _CHANGE_WHEN_READ = (Iterator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+_NAMESPACES = (nn.Module, SimpleNamespace, Namespace, threading.local)
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 _NEVER_READ_BY_A_STEP = {"__init__", "__dict__", "__weakref__", "__doc__", "__annotations__", "__slotnames__"}
 
@@ -59,13 +70,30 @@ class _Attributes:
         return (getattr(self.owner, name, None) for name in self.names)
 
 
+class _Classes(list[Any]):
+    """Those of some objects, which `convert` and parametrizations change."""
+
+    def __iter__(self) -> Iterator[type]:
+        return map(type, super().__iter__())
+
+
+def _random_states() -> tuple[Any, ...]:
+    name, key, *rest = numpy.random.get_state()
+    return random.getstate(), (name, numpy.asarray(key).tolist(), *rest)
+
+
+def _content(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
 class Snapshot:
     def __init__(self, root: Any) -> None:
         self.root, self.obstacle = root, ""
         self.tensors: list[Tensor] = []
         self.labels: list[str] = []
         self.opaque: list[Any] = []  # in the fingerprint by their ids, so whoever keeps that must keep these
-        self._views: list[Iterable[Any]] = []  # each follows its container
+        self._classes, self._names_random = _Classes(), False
+        self._views: list[Iterable[Any]] = [self._classes]  # each follows its container
         self._containers: list[Any] = []
         self._arrays: list[tuple[numpy.ndarray, bytes]] = []
         self._tokens: list[Any] = []
@@ -93,16 +121,13 @@ class Snapshot:
         """Undoes what a traced step does to Python's state, and raises: the loop would have done it at every step."""
         contents = [(each, dict(each) if isinstance(each, dict) else list(each)) for each in self._containers]
         variables = [(each, list(each)) for each in self._views if isinstance(each, _Variables | _Attributes)]
-        python_random, numpy_random = random.getstate(), numpy.random.get_state()
+        generators = _random_states() if self._names_random else ()  # or another thread's draws would count
         try:
             yield
         finally:
-            drew = random.getstate() != python_random or not all(
-                map(numpy.array_equal, numpy.random.get_state(), numpy_random)
-            )
-            if drew:
-                random.setstate(python_random)
-                numpy.random.set_state(numpy_random)
+            if drew := generators and generators != _random_states():
+                random.setstate(generators[0])
+                numpy.random.set_state(generators[1])
             if changed := not self.is_current():
                 self._restore(contents, variables)
         if drew:
@@ -111,9 +136,10 @@ class Snapshot:
             raise Obstacle("the cell changes an attribute or a variable when it runs")
 
     def _restore(self, contents: list[tuple[Any, Any]], variables: list[tuple[Any, list[Any]]]) -> None:
-        for container, content in contents:
-            container.clear()
-            (container.update if isinstance(container, dict | set) else container.extend)(content)
+        for container, before in contents:
+            if list(map(id, _content(container))) != list(map(id, _content(before))):
+                container.clear()
+                (container.update if isinstance(container, dict | set) else container.extend)(before)
         for view, values in variables:
             for name, now, before in zip(view.names, list(view), values, strict=True):
                 if now is not before and isinstance(view, _Variables):
@@ -150,6 +176,7 @@ class Snapshot:
     def _visit_function(self, function: FunctionType) -> None:
         names = _names_in(function.__code__)
         self._tokens.append(function.__code__)
+        self._names_random |= "random" in names
         self._visit((function.__defaults__, function.__kwdefaults__), "")
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if name != "__class__" and "empty" not in repr(cell):
@@ -179,15 +206,15 @@ class Snapshot:
             self._visit_dict(vars(module)[name], label)
 
     def _visit_object(self, value: Any, label: str) -> None:
-        self._views.append(_Attributes(value, ["__class__"]))  # `convert` and parametrizations change it
+        self._classes.append(value)
         self._visit(type(value), "")
         if isinstance(value, nn.Module):
             self._visit_module(value, label)
         elif hasattr(value, "__dict__"):
             self._visit_dict(vars(value), label)
-        else:
-            slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ())]
-            self._visit_view(_Attributes(value, slots), label)
+        members = [pair for base in type(value).__mro__[:-1] for pair in vars(base).items()]
+        slots = [name for name, each in members if isinstance(each, MemberDescriptorType) and name[:2] != "__"]
+        self._visit_view(_Attributes(value, slots), label)
 
     def _visit(self, value: Any, label: str) -> None:
         if len(self._tokens) > 2 * MOST_OBJECTS:
@@ -213,8 +240,10 @@ class Snapshot:
         elif isinstance(value, numpy.ndarray):
             self._arrays.append((value, value.tobytes()))
             self._tokens += (value.shape, value.dtype, self._arrays[-1][1])
-        elif isinstance(value, _CHANGE_WHEN_READ):
-            self.obstacle = f"the cell refers to {label}, a {type(value).__name__}, which changes when it is read"
+        elif isinstance(value.__self__ if isinstance(value, BuiltinMethodType) else value, _CHANGE_WHEN_READ):
+            self.obstacle = f"the cell refers to {label or 'a generator'}, which changes when it is read"
+        elif isinstance(value, weakref.ref):
+            self._visit(value(), label)
         elif isinstance(value, FunctionType) and not _is_library(value.__globals__.get("__name__")):
             self._visit_function(value)
         elif isinstance(value, FunctionType) and hasattr(value, "__wrapped__"):
@@ -227,8 +256,9 @@ class Snapshot:
             self._visit(value.fget if isinstance(value, property) else value.__func__, label)
         elif isinstance(value, type):
             self._visit_class(value)
-        elif isinstance(value, nn.Module | SimpleNamespace | Namespace) or not _is_library(type(value).__module__):
+        elif isinstance(value, _NAMESPACES) or not _is_library(type(value).__module__):
             self._visit_object(value, label)
         else:
+            self._names_random |= value is random or value is numpy.random
             self._tokens.append(id(value))
             self.opaque.append(value)
