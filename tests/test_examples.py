@@ -36,7 +36,8 @@ def test_gates_carry_gradients_further(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("layers", "sequences", "backends", "migrating", "tuning"))]
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("layers", "sequences", "backends", "migrating", "tuning", "cells"))],
 )
 def test_the_code_in_a_page_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
