@@ -117,7 +117,7 @@ def two_states(m, x, state):
     h, c = state
     a, b = m.both(torch.cat([h, x, c], 1)).split(H, 1)
     c = c * a.sigmoid() + b
-    return F.rms_norm(c, (H,), m.gain), (c.tanh(), c)
+    return torch.cat([F.rms_norm(c, (H,), m.gain), c], 1), (c.tanh(), c)
 
 
 def interleaved(m, x, h):
@@ -176,6 +176,20 @@ STRUCTURES = {
         [7, H],
         "streamed",
     ),
+    "a wide output": lambda: (
+        simple(lambda m, x, h: (torch.cat([h, m.head(h)], 1), elman(m, x, h)), head=nn.Linear(H, 27)),
+        [H],
+        "resident",
+    ),
+    "an activation on a cat": lambda: (
+        Cell(
+            lambda m, x, h: m.both(torch.cat([x, h], 1).tanh() * m.gain),
+            both=nn.Linear(FEATURES + H, H),
+            gain=(FEATURES + H,),
+        ),
+        [H],
+        "streamed",
+    ),
     "interleaved gates": lambda: (simple(interleaved, gates=2, scalar=()), [H], "resident"),
     "in place": lambda: (simple(in_place, gates=2), [H], "resident"),
     "heads and a whole norm": lambda: (
@@ -209,8 +223,9 @@ def test_structures(name, launches):
     cell, widths, path = STRUCTURES[name]()
     if name.startswith("a batch statistic"):
         cell.w.bias = None  # its gradient would be nothing but rounding
+    lengths = torch.tensor([3, 2, 1]) if "output" in name else None
     state = tuple(randn(BATCH, width) for width in widths)
-    check(layer_of(cell), "tf32", inputs()[0], state if len(state) > 1 else state[0], path=path)
+    check(layer_of(cell), "tf32", inputs()[0], state if len(state) > 1 else state[0], lengths=lengths, path=path)
     assert len(launches) == 2
 
 

@@ -8,15 +8,15 @@ from triton.language.extra.cuda import libdevice
 
 
 @triton.jit
-def _instruction(ASM: tl.constexpr, x: tl.tensor) -> tl.tensor:
+def instruction(ASM: tl.constexpr, x: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise(ASM, "=f,f", [x], tl.float32, True, 1)
 
 
 @triton.jit
 def sigmoid_pair(x: tl.tensor) -> tl.tuple:
     """sigmoid(x) and 1 - sigmoid(x). Subtracting, or 0.5 * tanh(x / 2) + 0.5, loses the second when x is large."""
-    e = _instruction("ex2.approx.ftz.f32 $0, $1;", x * -1.4426950408889634)
-    s = _instruction("rcp.approx.ftz.f32 $0, $1;", 1.0 + e)
+    e = instruction("ex2.approx.ftz.f32 $0, $1;", x * -1.4426950408889634)
+    s = instruction("rcp.approx.ftz.f32 $0, $1;", 1.0 + e)
     return s, tl.where(x > 0.0, e * s, 1.0 - s)
 
 
@@ -28,7 +28,7 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     """The hardware's tanh is as good as TF32, and no better."""
-    return _instruction("tanh.approx.f32 $0, $1;", x)
+    return instruction("tanh.approx.f32 $0, $1;", x)
 
 
 @triton.jit
@@ -39,8 +39,8 @@ def exact_tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def tanh_slope(x: tl.tensor) -> tl.tensor:
     """Not 1 - tanh(x)^2: the error of tanh swamps that once x saturates."""
-    e = _instruction("ex2.approx.ftz.f32 $0, $1;", tl.abs(x) * -2.8853900817779268)
-    s = _instruction("rcp.approx.ftz.f32 $0, $1;", 0.5 + 0.5 * e)
+    e = instruction("ex2.approx.ftz.f32 $0, $1;", tl.abs(x) * -2.8853900817779268)
+    s = instruction("rcp.approx.ftz.f32 $0, $1;", 0.5 + 0.5 * e)
     return e * s * s
 
 

@@ -50,6 +50,7 @@ class Form(NamedTuple):
     constants: int = 0  # how many of the states, from the last before the scratch states, a reset leaves alone
     traced: bool = False  # `kernels/traced/` has made this form, and the directions are heads
     reverse: bool = False
+    outputs: int = 1  # vectors in a step's output, each with all the directions
     exchanged: int = 0  # values that a resident step's sums over units pass between warps or blocks
 
 

@@ -34,7 +34,7 @@ def output_gradient_pointers(
     if sequences.offsets is not None:
         at = pointers(gradients.y, place.row, tile, 1, FORM)
     else:
-        size: tl.constexpr = FORM.directions * FORM.hidden
+        size: tl.constexpr = FORM.outputs * FORM.directions * FORM.hidden
         within_step = (tile.first + tile.sample) * gradients.y_sample_rows * size + tile.direction * FORM.hidden
         at = gradients.y + (within_step + tile.unit) + place.time * (gradients.y_step_rows.to(tl.int64) * size)
     return at
@@ -61,7 +61,8 @@ def fetch(
         operand = load_each(columns(at, FORM.stage, 1, FORM), place.active)
     if gradients.y is not None and FORM.stage == FORM.stages - 1 and not FORM.projected:
         at = output_gradient_pointers(tile, place, sequences, gradients, FORM)
-        dy = load_each((at,), place.active & is_given(gradients.y))
+        for k in tl.static_range(FORM.outputs):
+            dy += load_each((at + k * FORM.directions * FORM.hidden,), place.active & is_given(gradients.y))
     if gradients.other_states is not None and FORM.stage == FORM.stages - 1:
         at = pointers(gradients.other_states, place.row, tile, FORM.other_states, FORM)
         d_others = load_each(columns(at, 0, FORM.other_states, FORM), place.active & is_given(gradients.other_states))

@@ -19,7 +19,7 @@ from .tiles import (
     store_each,
     to_slots,
 )
-from .traced import after_reset, as_floats, store_columns, units_of
+from .traced import after_reset, as_floats, store_columns, store_output, units_of
 
 
 @triton.jit
@@ -53,8 +53,9 @@ def step_forward(
 def _record_traced(
     values: tl.tuple, tile: Tile, place: Place, outputs: Outputs, saved: Saved, FORM: tl.constexpr
 ) -> None:
-    """The output is in the gates' place. A time loop's blank values for padding have nothing to be saved."""
-    store_columns(outputs.y, values[3][:1], tile, place, 1, FORM)
+    """The output is in the gates' place. A time loop's blank values for padding are zeros, with nothing to save."""
+    for k in tl.static_range(FORM.outputs):
+        store_output(outputs.y, values[3][k % len(values[3])], k, tile, place, FORM)
     if saved.operand is not None:
         store_columns(saved.operand, keep_where(place.active, values[1][:1]), tile, place, 1, FORM)
     if saved.floats is not None and len(values) > 4:

@@ -38,6 +38,15 @@ def load_saved(tile: Tile, place: Place, saved: Saved, FORM: tl.constexpr) -> tl
 
 
 @triton.jit
+def store_output(
+    y: tl.tensor, value: tl.tensor, INDEX: tl.constexpr, tile: Tile, place: Place, FORM: tl.constexpr
+) -> None:
+    WIDTH: tl.constexpr = FORM.directions * FORM.hidden
+    at = y + (place.row * (FORM.outputs * WIDTH) + INDEX * WIDTH + tile.direction * FORM.hidden)
+    tl.store(at + (tile.sample * (FORM.outputs * WIDTH) + tile.unit), value, place.exists)
+
+
+@triton.jit
 def store_columns(
     buffer: tl.tensor, values: tl.tuple, tile: Tile, place: Place, COLUMNS: tl.constexpr, FORM: tl.constexpr
 ) -> None:

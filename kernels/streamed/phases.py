@@ -26,7 +26,7 @@ from ..step.tiles import (
     store_state,
     time_of,
 )
-from ..step.traced import after_reset, as_floats
+from ..step.traced import after_reset, as_floats, store_output
 from .common import carried, nth_tile, tile_count, wait_for_all
 from .matmul import multiply, set_up, store_operand, wait_for_operand
 from .sums import receive_sums, send_sums
@@ -73,8 +73,8 @@ def _store(
             at = pointers(gradients.pre, place.row, tile, PHASE.all_slots, PHASE)
         tl.store(at + PHASE.first_columns[k] * PHASE.hidden, first[k], place.exists)
     if gradients.y is None:
-        if len(second) > 0:
-            tl.store(pointers(outputs.y, place.row, tile, 1, PHASE), second[0], place.exists)
+        for k in tl.static_range(len(second)):
+            store_output(outputs.y, second[k], tl.constexpr(PHASE.second_columns[k]), tile, place, PHASE)
     else:  # each sample has a row of totals, which starts as zeros
         totals = ()
         for k in tl.static_range(len(second)):

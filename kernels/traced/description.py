@@ -20,6 +20,8 @@ class Description(NamedTuple):
     weight    [heads, every product's gates, hidden, hidden], if there are any
     vectors   each [heads, its count, hidden]
     states    each [batch, heads, hidden]
+
+    The output is [steps, batch, outputs, heads, hidden].
     """
 
     device: torch.device
@@ -28,6 +30,7 @@ class Description(NamedTuple):
     heads: int
     hidden: int  # units in a head
     inputs: int
+    outputs: int
     gates: tuple[int, ...]  # of each product
     vector_counts: tuple[int, ...]
     input_dtype: torch.dtype

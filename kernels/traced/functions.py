@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import libdevice
 
-from ..step.activations import exact_keep, math_functions, sigmoid_pair
+from ..step.activations import exact_keep, instruction, math_functions, sigmoid_pair
 
 
 @triton.jit
@@ -46,25 +46,33 @@ def exact_tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _log1p_series(x: tl.tensor) -> tl.tensor:
+    """From -1/2 to 1. It is that of 2 atanh(z), for z = x / (2 + x)."""
+    z = x / (2.0 + x)
+    zz = z * z
+    return z * (2.0 + zz * (2 / 3 + zz * (2 / 5 + zz * (2 / 7 + zz * (2 / 9 + zz * (2 / 11 + zz * (2 / 13)))))))
+
+
+@triton.jit
+def _logarithm(x: tl.tensor, less_one: tl.tensor) -> tl.tensor:
+    """Near 1, the hardware's logarithm has only absolute accuracy."""
+    far = instruction("lg2.approx.f32 $0, $1;", x) * 0.6931471805599453
+    return tl.where((x > 0.5) & (x < 2.0), _log1p_series(less_one), far)
+
+
+@triton.jit
 def log(x: tl.tensor) -> tl.tensor:
-    return libdevice.log(x)
+    return _logarithm(x, x - 1.0)
 
 
 @triton.jit
 def log1p(x: tl.tensor) -> tl.tensor:
-    """The logarithm of the rounded sum, plus what the rounding lost, over the sum."""
-    rounded = 1.0 + x
-    return libdevice.log(rounded) + tl.where(tl.abs(x) < 1.0, (x - (rounded - 1.0)) / rounded, 0.0)
+    return _logarithm(1.0 + x, x)
 
 
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
-    """With z = e / (2 + e), log(1 + e) is 2 atanh(z), whose series is short for z up to 1/3, and has no branch."""
-    e = tl.exp(-tl.abs(x))
-    z = e / (2.0 + e)
-    zz = z * z
-    series = 2.0 + zz * (2 / 3 + zz * (2 / 5 + zz * (2 / 7 + zz * (2 / 9 + zz * (2 / 11 + zz * (2 / 13))))))
-    return tl.where(x > 0.0, x, 0.0) + z * series
+    return tl.where(x > 0.0, x, 0.0) + _log1p_series(tl.exp(-tl.abs(x)))
 
 
 @triton.jit
@@ -80,12 +88,14 @@ def rsqrt(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def power(x: tl.tensor, exponent: tl.constexpr) -> tl.tensor:
     """For an exponent that is no integer."""
-    return tl.exp(libdevice.log(x) * exponent)
+    return tl.exp(log(x) * exponent)
 
 
 @triton.jit
 def erf(x: tl.tensor) -> tl.tensor:
-    return libdevice.erf(x)
+    xx, magnitude = x * x, 1.0 - libdevice.erfc(tl.abs(x))
+    series = 1.0 - xx * (1 / 3 - xx * (1 / 10 - xx * (1 / 42 - xx * (1 / 216 - xx * (1 / 1320)))))
+    return tl.where(tl.abs(x) < 0.5, 1.1283791670955126 * x * series, tl.where(x < 0.0, -magnitude, magnitude))
 
 
 @triton.jit

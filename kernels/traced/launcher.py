@@ -2,6 +2,7 @@
 
 import hashlib
 import linecache
+from collections import namedtuple
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -41,6 +42,9 @@ class _Facts(NamedTuple):
     blocks: int
 
 
+_PhaseFacts = namedtuple("_PhaseFacts", _Facts._fields + Phase._fields)  # type: ignore[misc]
+
+
 def _compiled(source: str) -> dict[str, Any]:
     """Triton reads a function's source, which `inspect` finds in the line cache."""
     name = f"<traced cell {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
@@ -64,7 +68,7 @@ class TracedTypes(Types):
         w_hh = (pointer(d.weight_dtype),) * d.heads if d.gates else None
         self.weights = Weights(None, w_hh, peephole=tuple(each for each, _ in vectors) or None)
         self.rows, self.states = Pointer(d.input_dtype), tuple(map(Pointer, d.state_dtypes))
-        self.sequences: Any = TracedSequences(*self.sequences, self.scratch)
+        self.sequences: Any = TracedSequences._make((*self.sequences, self.scratch))
         self.outputs = Outputs(Pointer(d.output_dtype), None, None)
         operand = Pointer(d.dtype) if d.differentiable and d.gates else None
         self.saved = Saved(None, self.scratch if f.saved_columns else None, operand, None)
@@ -77,6 +81,7 @@ class TracedTypes(Types):
             constants=d.constants,
             stages=1,
             inputs=d.inputs,
+            outputs=d.outputs,
             slots=f.gradient_columns,
             all_slots=f.gradient_columns,
             peepholes=f.vector_columns,
@@ -116,8 +121,7 @@ class StreamedTraced:
 
     def _phase(self, name: str, phase: Phase) -> Constants:
         t = self.types
-        facts = NamedTuple("PhaseFacts", [(field, Any) for field in (*_Facts._fields, *Phase._fields)])  # type: ignore[misc]
-        return Constants(t.form, facts(*t.facts, *phase), formula=t.formulas[name], **t.math)
+        return Constants(t.form, _PhaseFacts._make((*t.facts, *phase)), formula=t.formulas[name], **t.math)
 
     def _compile(self, backward: bool) -> Kernel:
         t, name = self.types, "backward" if backward else "forward"

@@ -67,7 +67,7 @@ class Passes:
         *sequences_at, scratch_at = addresses((*sequences, sums, scratch))
         shared = (weights, tuple(sequences_at), first, last)
         if not self.is_resident:
-            arguments = (inputs, *shared, outputs, saved, gradients)
+            arguments: tuple[Any, ...] = (inputs, *shared, outputs, saved, gradients)
         else:
             arguments = (*shared, saved, gradients) if backward else (inputs, *shared, outputs, saved)
         stream = self.current_stream(self.device_index)
@@ -76,7 +76,7 @@ class Passes:
     def empty_results(self, like: Tensor, steps: int) -> list[Tensor]:
         """The output, the final states, and what backward needs: the saved columns and the products' operands."""
         d, rows = self.description, steps * self.batch
-        results = [like.new_empty(steps, self.batch, self.width, dtype=d.output_dtype)]
+        results = [like.new_empty(steps, self.batch, d.outputs * self.width, dtype=d.output_dtype)]
         results += [like.new_empty(self.batch, self.width, dtype=d.state_dtypes[index]) for index in d.returned]
         if d.differentiable:
             results.append(like.new_empty(rows, self.formulas.saved_columns * self.width, dtype=torch.float32))

@@ -104,7 +104,7 @@ def _of_all_warps(
         for k in gl.static_range(0, len(groups), 2):
             fewer += (_merged(groups[k], groups[k + 1], k * 16 << level, 16 << level, SPREADS, FORM),)
         groups = fewer
-    return groups[0]
+    return groups[0]  # type: ignore[misc]
 
 
 @gluon.jit

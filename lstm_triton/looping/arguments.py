@@ -34,6 +34,10 @@ def _describe(value: Any) -> str:
     return "Tensor" if isinstance(value, Tensor) else type(value).__name__
 
 
+def _kind(value: Any) -> type:
+    return Tensor if isinstance(value, Tensor) else type(value)
+
+
 def shaped(kind: type, tensors: Sequence[Tensor]) -> Any:
     """As a `Tensor`, a tuple, a list or a named tuple."""
     if kind is Tensor:
@@ -102,5 +106,4 @@ def check_arguments(
     if lengths is not None:
         active = within(found.lengths, steps)
         inputs = [_without_padding(each, active) for each in inputs]
-    kinds = (Tensor if isinstance(each, Tensor) else type(each) for each in (x, state))
-    return Arguments(inputs, states, constants, *kinds, found, reverse)  # type: ignore[call-arg, arg-type]
+    return Arguments(inputs, states, constants, _kind(x), _kind(state), found, reverse)

@@ -101,7 +101,8 @@ def _trace(
         [_stand_in(each, 1) for each in inputs],
         list(map(_stand_in, states)),
         [_stand_in(each) if len(each) > 1 else each[0] for each in constants],
-        *kinds,
+        kinds[0],
+        kinds[1],
         Sequences(lengths=has_lengths or None, reset=has_reset or None),
         layer.reverse,
     )

@@ -60,6 +60,7 @@ class FusedCell:
             heads=p.heads,
             hidden=p.width // p.heads,
             inputs=len(p.inputs),
+            outputs=len(p.outputs),
             gates=tuple(map(len, p.products.values())),
             vector_counts=tuple(map(len, p.vector_groups)),
             input_dtype=inputs.dtype if inputs else p.dtype,

@@ -20,7 +20,7 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 def derived(function: Callable[..., Tensor], shape: Sequence[int], *args: Any, **changes: Any) -> Value:
     operands = list(values_in(args))
-    facts = {
+    facts: dict[str, Any] = {
         "dtype": operands[0].dtype,
         "device": operands[0].device,
         "varies": max(each.varies for each in operands),
@@ -81,11 +81,11 @@ def _repeat(tensor: Tensor, axis: int, count: int) -> Tensor:
 
 
 def _index(tensor: Tensor, axis: int, positions: Tensor) -> Tensor:
-    return tensor[(..., positions, *[slice(None)] * (-1 - axis))]
+    return tensor[..., positions] if axis == -1 else tensor[..., positions, :]
 
 
 def picked(value: Value, axis: int, positions: Any) -> Value:
-    """The elements at those positions along an axis, which is counted from the end."""
+    """The elements at those positions along the last axis, -1, or the one before, -2."""
     positions = numpy.asarray(positions)
     first, count = int(positions[0]), len(positions)
     shape = _resized(value, axis, count)

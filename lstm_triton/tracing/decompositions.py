@@ -17,8 +17,10 @@ Table = dict[Any, Callable[..., Any]]
 
 
 def _stock_cell(cell: Cell, x: Tensor, hx: Any, *weights: Tensor) -> Any:
-    w = Weights(*weights)
-    state = cell.equations(functional.linear(x, w.w_ih, w.b_ih), (hx,) if cell.states == 1 else tuple(hx), w)[0]
+    w, state = Weights(*weights), (hx,) if cell.states == 1 else tuple(hx)
+    if x.is_cuda and torch.is_autocast_enabled("cuda"):  # as autocast does for these operators
+        state = tuple(each.to(torch.get_autocast_dtype("cuda")) for each in state)
+    state = cell.equations(functional.linear(x, w.w_ih, w.b_ih), state, w)[0]
     return state[0] if cell.states == 1 else state
 
 
@@ -68,6 +70,11 @@ def _filled(value: Any, x: Tensor, size: Any = None, **options: Any) -> Tensor:
 
 def _bernoulli(x: Tensor, p: Any = None, **options: Any) -> Tensor:
     return (_like(torch.rand, x, dtype=torch.float32, **options) < (x if p is None else p)).to(x.dtype)
+
+
+def normal_like(x: Tensor, mean: float = 0.0, std: float = 1.0, **options: Any) -> Tensor:
+    """For `normal_`, whose arguments are not those of `normal`."""
+    return _like(torch.randn, x, **options) * std + mean
 
 
 def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:

@@ -76,13 +76,16 @@ class Lowering:
         self.product_dtypes: set[torch.dtype] = set()
         self._found: dict[tuple[Value, bytes], Node] = {}
 
-    def own_positions(self, value: Value) -> ndarray:
+    def own_positions(self, value: Value, first: int = 0) -> ndarray:
         width = value.shape[1]
-        return self.samples * width + numpy.minimum(numpy.arange(self.width), width - 1)
+        return self.samples * width + numpy.minimum(first + numpy.arange(self.width), width - 1)
 
-    def result(self, value: Value) -> Node:
+    def vectors_of(self, value: Value) -> list[Node]:
+        """Side by side, they make a [batch, any width] result of the step."""
         try:
-            return self.lower(value, self.own_positions(value))
+            return [
+                self.lower(value, self.own_positions(value, first)) for first in range(0, value.shape[1], self.width)
+            ]
         except _Misplaced as error:
             suspects = [each for each in error.args if each.name not in ("mm", "bmm")] or error.args
             names = " or ".join(list(dict.fromkeys(str(each.operator) for each in suspects))[:4]) or "aten.view"

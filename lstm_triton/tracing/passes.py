@@ -49,7 +49,7 @@ def _place(run: list[Node], columns: list[Node]) -> int:
 
 def _worth_saving(program: Program) -> set[Node]:
     found, by_sample = set(), set[Node]()
-    for each in ancestry([program.output, *program.new_states.values()]):
+    for each in ancestry([*program.outputs, *program.new_states.values()]):
         varying = [arg for arg in each.args if arg.kind != "number"]
         if each.kind in ("sum", "spread") or (varying and by_sample.issuperset(varying) and each.kind != "product"):
             by_sample.add(each)
@@ -144,8 +144,9 @@ def write_formulas(program: Program, resident: bool, differentiable: bool) -> Fo
     p = program
     gates = [gate for group in p.products.values() for gate in group]
     vectors = {ACTIVE: "active"} | _named("vector", p.vectors)
-    d_new, dy = [node("d_state", detail=index) for index in range(len(p.states))], node("dy")
-    seeds = [*zip([p.new_states[each] for each in p.states], d_new, strict=True), (p.output, dy)]
+    d_new = [node("d_state", detail=index) for index in range(len(p.states))]
+    dy, outputs = [node("dy", detail=index) for index in range(len(p.outputs))], list(map(_if_active, p.outputs))
+    seeds = [*zip([p.new_states[each] for each in p.states], d_new, strict=True), *zip(p.outputs, dy, strict=True)]
     given = [
         each for each in (*p.inputs, *p.vectors, *p.states) if each.kind == "state" or each.detail.source.requires_grad
     ]
@@ -162,13 +163,13 @@ def write_formulas(program: Program, resident: bool, differentiable: bool) -> Fo
     saved = [each for each in ancestry([*d_rows, *d_vectors, *d_states], candidates) if each in candidates]
 
     new_states = [each if p.new_states[each] is each else _if_active(p.new_states[each], each) for each in p.states]
-    stored = {"saved for backward": list(map(tensor, saved)), "the output": [_if_active(p.output)]}
-    roles = _roles("saved", saved) | _roles("new_state", new_states) | {_if_active(p.output): "output"}
+    stored = {"saved for backward": list(map(tensor, saved)), "the output": outputs}
+    roles = _roles("saved", saved) | _roles("new_state", new_states) | _roles("output", outputs)
     passes = [Pass("forward", p.states, vectors | _named("x", p.inputs), new_states, stored, roles)]
     if differentiable:
         stored = {"the gradients of x, then of other products": d_rows, "the vectors' gradients": d_vectors}
         roles = _roles("d_vector", d_vectors) | _roles("d_product", d_rows) | _roles("d_x", d_rows[: len(p.inputs)])
-        loaded = vectors | _named("saved", saved) | {dy: "dy[0]"}
+        loaded = vectors | _named("saved", saved) | _named("dy", dy)
         passes.append(Pass("backward", d_new, loaded, d_states, stored, roles | _roles("d_old_state", d_states)))
 
     sources, phases, words = [_legend(p)], [], []

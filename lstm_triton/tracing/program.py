@@ -13,7 +13,7 @@ from .nodes import Node, ancestry, node, substitute
 from .recording import Recording
 from .values import Obstacle, Value, Varies, in_order
 
-MOST_GATES = 16  # of one operand
+MOST_GATES = 16  # of one operand; and vectors in the output
 
 
 def _grouped(nodes: Iterable[Node], key: Callable[[Node], Any]) -> dict[Any, list[Node]]:
@@ -30,8 +30,8 @@ def _check_shapes(recording: Recording, states: list[Value]) -> None:
         if new.shape != old.shape or new.dtype not in arranging.FLOATS or old.device != states[0].device:
             raise Obstacle(f"the step changes the shape, the type or the device of state[{index}]")
     shape, widest = recording.output.shape, max(each.shape[1] for each in states)
-    if len(shape) != 2 or shape[0] != states[0].shape[0] or not 0 < shape[1] <= widest:
-        raise Obstacle(f"the step's output is {list(shape)}, not [batch, at most the state's width]")
+    if len(shape) != 2 or shape[0] != states[0].shape[0] or not 0 < shape[1] <= MOST_GATES * widest:
+        raise Obstacle(f"the step's output is {list(shape)}, not [batch, at most {MOST_GATES} times the state's width]")
     if recording.output.dtype not in arranging.FLOATS:
         raise Obstacle(f"the step's output is {recording.output.dtype}")
 
@@ -45,17 +45,17 @@ class Program:
         results = [recording.output, *recording.new_states]
         try:
             lowering = Lowering(own_states, whole=False)
-            self.output, *new = map(lowering.result, results)
+            self.outputs, *new = map(lowering.vectors_of, results)
         except MixedHeads:
             lowering = Lowering(own_states, whole=True)
-            self.output, *new = map(lowering.result, results)
+            self.outputs, *new = map(lowering.vectors_of, results)
         self.batch, self.width, self.heads = lowering.batch, lowering.width, lowering.heads or 1
         self.device, dtypes = own_states[0].device, lowering.product_dtypes or {own_states[0].dtype}
         self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
         self._rank = dict(zip(in_order([*recording.given, *results], lambda each: each.operands), count()))
 
         leaves = [node("state", detail=each) for each in own_states]
-        self.new_states = dict(zip(leaves, new, strict=True))
+        self.new_states = {leaf: after for leaf, (after,) in zip(leaves, new, strict=True)}
         self.initial = {
             leaf: self._widened(leaf.detail, after.dtype)
             for leaf, after in zip(leaves, recording.new_states, strict=True)
@@ -76,7 +76,7 @@ class Program:
         self.has_sums = bool(self._of_kind("sum") or self._of_kind("spread"))
 
     def _of_kind(self, kind: str) -> list[Node]:
-        return [each for each in ancestry([*self.new_states.values(), self.output]) if each.kind == kind]
+        return [each for each in ancestry([*self.new_states.values(), *self.outputs]) if each.kind == kind]
 
     def _sorted(self, kind: str) -> list[Node]:
         """As they lie in the cell's tensors, which then need no rearranging."""
@@ -116,7 +116,9 @@ class Program:
         if operand.kind == "state":
             return operand
         leaf = node("state", detail=start)
-        self.output, *new = substitute([self.output, *self.new_states.values()], {operand: leaf})
+        self.outputs, new = (
+            substitute(list(each), {operand: leaf}) for each in (self.outputs, self.new_states.values())
+        )
         self.new_states = dict(zip(self.new_states, new, strict=True))
         self.new_states[leaf], self.initial[leaf] = substitute([operand], self.new_states)[0], start
         return leaf

@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial, reduce
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from ..torch_internals import DispatchMode, fake_tensors, storage_of, written_arguments
-from .decompositions import ALWAYS, FUNCTIONS, IN_THE_LOOP
+from .decompositions import ALWAYS, FUNCTIONS, IN_THE_LOOP, normal_like
 from .values import Obstacle, Value, Varies, in_order, replace_each, values_in
 
 aten = torch.ops.aten
@@ -32,7 +34,7 @@ def _are_apart(one: Tensor, other: Tensor) -> bool:
     if one.dim() != 2 or one.stride() != other.stride() or one.stride(1) != 1 or one.stride(0) == 0:
         return False
     left, right = sorted((each.storage_offset(), each.storage_offset() + each.shape[1]) for each in (one, other))
-    return left[1] <= right[0] and right[1] <= one.stride(0)
+    return bool(left[1] <= right[0] and right[1] <= one.stride(0))
 
 
 class _Functions(TorchFunctionMode):
@@ -104,8 +106,7 @@ class Recorder(DispatchMode):
             raise Obstacle(f"{function} is not fused")
         with self:
             if name == "normal":
-                mean, deviation = (*args, *(0.0, 1.0)[len(args) :])
-                result = ALWAYS["randn_like"](target, **kwargs) * deviation + mean
+                result = normal_like(target, *args, **kwargs)
             else:
                 result = ALWAYS.get(name, getattr(aten, name))(target, *args, **kwargs).to(target.dtype)
         self.known[id(target)] = target, self.value_of(result)
@@ -115,18 +116,34 @@ class Recorder(DispatchMode):
                 self.known[id(other)] = other, replace(value, fault=fault)
         return target
 
-    def _product_by_parts(self, left: Value, right: Tensor) -> Tensor | None:
-        """A product with cat([x, h]) is one that can leave the loop, plus one that cannot."""
-        while left.name in ("_to_copy", "clone"):
-            left = left.args[0]
-        if left.name != "cat" or left.varies != Varies.WITH_STATE or (*left.args[1:], 0)[0] not in (1, -1):
+    def _parts_of(self, tensor: Any) -> list[tuple[Tensor, int, int]]:
+        """If it is a `cat` of states and more, along its last axis: each part, with its start and its width."""
+        value = self.value_of(tensor) if isinstance(tensor, Tensor) else None
+        if value is None or value.fault or value.name != "cat" or value.varies != Varies.WITH_STATE:
+            return []
+        if (*value.args[1:], 0)[0] not in (-1, len(value.shape) - 1):
+            return []
+        parts = [each for each in value.args[0] if each.size]
+        starts = accumulate([each.shape[-1] for each in parts], initial=0)
+        return [(self._tensor_for(each), start, each.shape[-1]) for each, start in zip(parts, starts, strict=False)]
+
+    def _part_by_part(self, function: Any, args: Any, kwargs: Any) -> Tensor | None:
+        """A product with cat([x, h]) is one that can leave the loop, plus one that cannot. So is dropout on it."""
+        parts = self._parts_of(args[0]) if args else []
+        if parts and function is aten.mm.default:
+            weight = args[1].t()
+            return reduce(torch.add, [part.to(weight.dtype).mm(weight.narrow(1, *at).t()) for part, *at in parts])
+        if not parts or not (torch.Tag.pointwise in function.tags or function is aten._to_copy.default):
             return None
-        parts, start, total = [self._tensor_for(each) for each in left.args[0] if each.size], 0, None
-        with self:
-            for part in parts:
-                product = part.to(right.dtype).mm(right.t().narrow(1, start, part.shape[1]).t())
-                start, total = start + part.shape[1], product if total is None else total + product
-        return total
+
+        def cut(start: int, width: int, other: Tensor) -> Tensor:
+            return other if other.shape[-1:] != args[0].shape[-1:] else other.narrow(-1, start, width)
+
+        rests = [replace_each(Tensor, partial(cut, *at), args[1:]) for _, *at in parts]
+        pieces = [
+            function(part.to(args[0].dtype), *rest, **kwargs) for (part, *_), rest in zip(parts, rests, strict=True)
+        ]
+        return torch.cat(pieces, -1)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, function.overloadpacket.__name__
@@ -136,7 +153,7 @@ class Recorder(DispatchMode):
             self._note(args[0].detach, (), {}, result := function(*args))
             return result
         args, kwargs = replace_each(Tensor, lambda each: self.stand_ins.get(id(each), each), (args, kwargs))
-        recorded = replace_each(Tensor, self.value_of, (args, kwargs))
+        recorded_args, recorded_kwargs = recorded = replace_each(Tensor, self.value_of, (args, kwargs))
         if written := written_arguments(function):
             if written != [0]:
                 raise Obstacle(f"{function} writes to its arguments")
@@ -147,15 +164,15 @@ class Recorder(DispatchMode):
                 return decomposition(*args, **kwargs)
             if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
-        if name == "mm" and (result := self._product_by_parts(recorded[0][0], args[1])) is not None:
-            return result
+            if (result := self._part_by_part(function, args, kwargs)) is not None:
+                return result
         if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(function.tags) and name != "index":
             raise Obstacle(f"{function} makes the step depend on a tensor's values, as `if` and `item` do")
         is_random = torch.Tag.nondeterministic_seeded in function.tags
         if function.namespace != "aten" or (is_random and function not in RANDOM):
             raise Obstacle(f"{function} is not fused")
         result = function(*args, **kwargs)
-        self._note(function, *recorded, result)
+        self._note(function, recorded_args, recorded_kwargs, result)
         return result
 
 

@@ -92,14 +92,17 @@ class Snapshot:
         self.tensors: list[Tensor] = []
         self.labels: list[str] = []
         self.opaque: list[Any] = []  # in the fingerprint by their ids, so whoever keeps that must keep these
-        self._classes, self._names_random = _Classes(), False
+        self._classes = _Classes()
         self._views: list[Iterable[Any]] = [self._classes]  # each follows its container
         self._containers: list[Any] = []
         self._arrays: list[tuple[numpy.ndarray, bytes]] = []
+        self._members: list[tuple[str, Any]] = []  # of classes, and not visited yet
+        self._names = {"forward"}
         self._tokens: list[Any] = []
         self._visited: dict[int, tuple[int, Any]] = {}
         try:
             self._visit(root, "")
+            self._visit_named_members()
             self._forbid_hooks(GLOBAL_MODULE_HOOKS, "every module")
         except (Obstacle, RecursionError):
             self.obstacle = f"the cell refers to more than {MOST_OBJECTS:,} Python objects, too many to watch"
@@ -121,7 +124,7 @@ class Snapshot:
         """Undoes what a traced step does to Python's state, and raises: the loop would have done it at every step."""
         contents = [(each, dict(each) if isinstance(each, dict) else list(each)) for each in self._containers]
         variables = [(each, list(each)) for each in self._views if isinstance(each, _Variables | _Attributes)]
-        generators = _random_states() if self._names_random else ()  # or another thread's draws would count
+        generators = _random_states() if "random" in self._names else ()  # or another thread's draws would count
         try:
             yield
         finally:
@@ -176,7 +179,7 @@ class Snapshot:
     def _visit_function(self, function: FunctionType) -> None:
         names = _names_in(function.__code__)
         self._tokens.append(function.__code__)
-        self._names_random |= "random" in names
+        self._names.update(names)
         self._visit((function.__defaults__, function.__kwdefaults__), "")
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if name != "__class__" and "empty" not in repr(cell):
@@ -192,8 +195,15 @@ class Snapshot:
         for base in kind.__mro__:
             if not _is_library(base.__module__):
                 self._views.append(vars(base).values())
-                names = [name for name in vars(base) if name not in _NEVER_READ_BY_A_STEP]
-                self._visit_all(names, [vars(base)[name] for name in names], "")
+                members = [pair for pair in vars(base).items() if pair[0] not in _NEVER_READ_BY_A_STEP]
+                self._members += [pair for pair in members if not isinstance(pair[1], _PLAIN)]
+                self._tokens += [(name, repr(each)) for name, each in members if isinstance(each, _PLAIN)]
+
+    def _visit_named_members(self) -> None:
+        """Of a class's methods and objects, only those that some code can name: the rest may lead through a library."""
+        while named := [pair for pair in self._members if {pair[0], "getattr"} & self._names or pair[0][:2] == "__"]:
+            self._members = [pair for pair in self._members if pair[0] not in dict(named)]
+            self._visit_all([name for name, _ in named], [member for _, member in named], "")
 
     def _visit_module(self, module: nn.Module, label: str) -> None:
         owner = f"the cell's {label}" if label else "the cell"
@@ -259,6 +269,6 @@ class Snapshot:
         elif isinstance(value, _NAMESPACES) or not _is_library(type(value).__module__):
             self._visit_object(value, label)
         else:
-            self._names_random |= value is random or value is numpy.random
+            self._names.update(["random"] * (value is random or value is numpy.random))
             self._tokens.append(id(value))
             self.opaque.append(value)
