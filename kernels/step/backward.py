@@ -92,7 +92,7 @@ def _built_in_gradient(
         d_after = add_to(d_after, 1 + k, d_others[k])
     pre, before = as_floats(pre), as_floats(before)
     d_pre, d_peep, d_before = masked_gradient(
-        add_each(pre, bias) if len(bias) > 0 else pre, peep, before, d_after, FORM
+        add_each(pre, bias) if len(bias) > 0 else pre, peep, before, d_after, tile, FORM
     )
     d_before = select_each(tile.inside, d_before, d_before)  # gives a constant the tile's shape
     if sequences.lengths is not None:

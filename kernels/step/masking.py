@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from .tiles import Tile, select_each, zeros
+
 
 @triton.jit
 def _plain_state(state: tl.tuple, first: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
@@ -27,12 +29,15 @@ def masked_step(pre: tl.tuple, peep: tl.tuple, state: tl.tuple, FORM: tl.constex
 
 
 @triton.jit
-def masked_gradient(pre: tl.tuple, peep: tl.tuple, state: tl.tuple, d_after: tl.tuple, FORM: tl.constexpr) -> tl.tuple:
+def masked_gradient(
+    pre: tl.tuple, peep: tl.tuple, state: tl.tuple, d_after: tl.tuple, tile: Tile, FORM: tl.constexpr
+) -> tl.tuple:
     if FORM.output == 0:
         d_pre, d_peep, d_before = FORM.gradient(FORM, pre, peep, state, d_after)
     else:
         d_output = d_after[FORM.output] + (d_after[0] if FORM.projected else d_after[0] * state[FORM.output + 1])
         plain, d_plain = _plain_state(state, state[FORM.output], FORM), _plain_state(d_after, d_output, FORM)
         d_pre, d_peep, d_earlier = FORM.gradient(FORM, pre, peep, plain, d_plain)
-        d_before = _masked_state(d_earlier, 0.0, 0.0, FORM)
+        d_earlier, nothing = select_each(tile.inside, d_earlier, d_earlier), zeros(tile, 1)[0]  # no plain numbers
+        d_before = _masked_state(d_earlier, nothing, nothing, FORM)
     return d_pre, d_peep, d_before
