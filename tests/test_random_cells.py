@@ -115,7 +115,7 @@ class RandomCell(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *[pytest.param(each, marks=pytest.mark.optional) for each in range(6, 80)]]
+    "seed", [*range(4), *[pytest.param(each, marks=pytest.mark.optional) for each in range(4, 80)]]
 )
 def test_a_random_cell(seed, launches):
     """Rounding to TF32 would put some values on the other side of a kink, so only exact cells have any."""

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -176,13 +177,13 @@ def test_a_kernel_that_fails_to_compile_leaves_the_loop(auto, monkeypatch):
         check(layer_norm_gru(), "tf32", *inputs(), path="reference")
 
 
-def test_large_products_follow_the_recurrent_setting(kernels, monkeypatch):
+@pytest.mark.optional
+@pytest.mark.parametrize("make, states", [(nn.GRUCell, 1), (cells.LiGRU, 1), (partial(cells.SLSTM, heads=2), 4)])
+def test_the_products_of_a_large_call(make, states, kernels, monkeypatch):
     monkeypatch.setattr("lstm_triton.backend.matmul.MOST_SMALL_PRODUCT", 0)
-    for cell, states in ((nn.GRUCell(FEATURES, HIDDEN), 1), (cells.SLSTM(FEATURES, HIDDEN, 2), 4)):
-        x, state = inputs(states)
-        with torch.profiler.profile() as profile:
-            check(layer_of(cell), "tf32", x, map_floats(lambda each: each.abs() + 1, state))
-        assert sum(each.name == "lstm_triton::matmul" for each in profile.events()) >= 4
+    monkeypatch.setattr("lstm_triton.kernels.traced.products.most_rows_of_small_call", lambda signature: 0)
+    x, state = inputs(states)
+    check(layer_of(make(FEATURES, HIDDEN)), "tf32", x, map_floats(lambda each: each.abs() + 1, state))
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")

@@ -16,7 +16,8 @@ MOST_WEIGHTS_IN_A_BLOCK = 4 * 128 * 128
 class Description(NamedTuple):
     """A call's tensors, in their order:
 
-    inputs    [steps, batch, heads, inputs, hidden], if there are any
+    inputs    [steps, batch, heads, inputs, hidden], if there are any; or with `features`, the
+              [steps, batch, features] and the [heads * inputs * hidden, features] that they are the product of
     weight    [heads, every product's gates, hidden, hidden], if there are any
     vectors   each [heads, its count, hidden]
     states    each [batch, heads, hidden]
@@ -44,6 +45,7 @@ class Description(NamedTuple):
     ragged: bool
     reset: bool
     differentiable: bool
+    features: int = 0
 
 
 class Phase(NamedTuple):

@@ -55,7 +55,7 @@ matmul.register_fake(lambda left, right, exact: left.new_empty(left.shape[0], ri
 matmul.register_autograd(_product_gradients, setup_context=_keep_operands)
 
 
-def suits_pytorch(dtype: torch.dtype, multiplications: int, exact: bool) -> bool:
+def _suits_pytorch(dtype: torch.dtype, multiplications: int, exact: bool) -> bool:
     """Whether PyTorch's own product is accurate enough, and no slower."""
     if dtype != torch.float32 or exact != (matmul_precision() == "tf32"):
         return True
@@ -63,6 +63,6 @@ def suits_pytorch(dtype: torch.dtype, multiplications: int, exact: bool) -> bool
 
 
 def linear(x: Tensor, weight: Tensor, exact: bool) -> Tensor:
-    if suits_pytorch(x.dtype, x.numel() * weight.shape[0], exact):
+    if _suits_pytorch(x.dtype, x.numel() * weight.shape[0], exact):
         return torch.nn.functional.linear(x, weight)
     return matmul(x.flatten(0, -2), weight.t(), exact).unflatten(0, x.shape[:-1])

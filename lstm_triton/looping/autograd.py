@@ -62,8 +62,8 @@ class TracedRecurrence(torch.autograd.Function):
         cell, passes, steps, sequences = job
         ctx.cell, ctx.steps = cell, steps
         *results, floats, operands = passes.forward(steps, tensors[: cell.count], sequences)
-        parameters = tensors[cell.passes.first_weight : cell.passes.first_state]
-        ctx.save_for_backward(floats, operands, sequences.lengths, sequences.reset, *parameters, *tensors[cell.count :])
+        reread = tensors[cell.passes.reread]
+        ctx.save_for_backward(floats, operands, sequences.lengths, sequences.reset, *reread, *tensors[cell.count :])
         ctx.set_materialize_grads(False)
         return tuple(results)
 
@@ -76,8 +76,8 @@ class TracedRecurrence(torch.autograd.Function):
             return None, *[None] * cell.count, *_differentiate_again(cell, rest[first_origin:], sequences, upstream)
         is_seen = torch.compiler.is_compiling() or dispatch_modes() or not PLAIN_TYPES.issuperset(map(type, present))
         passes = operators.AsOperators(cell.key) if is_seen else cell.passes
-        needs_weight = ctx.needs_input_grad[1 + cell.passes.first_weight]
-        found = passes.backward(ctx.steps, rest[:first_origin], (floats, operands), sequences, upstream, needs_weight)
+        needs = ctx.needs_input_grad[1 : 1 + cell.count]
+        found = passes.backward(ctx.steps, rest[:first_origin], (floats, operands), sequences, upstream, needs)
         return None, *found, *[None] * len(cell.origins)
 
 

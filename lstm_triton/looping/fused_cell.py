@@ -14,11 +14,12 @@ from ..call import KernelError
 from ..kernels import device as kernel_device
 from ..kernels.plan import Plan, Resident
 from ..kernels.traced.description import Description, Formulas, resident_plan_for, streamed_plan_for
-from ..tracing.hoisting import Hoisted, draws
+from ..tracing.arranging import transposed
+from ..tracing.hoisting import Hoisted, draws, is_projection
 from ..tracing.passes import write_formulas
 from ..tracing.program import Program
 from ..tracing.recording import Recording
-from ..tracing.values import Obstacle, in_order
+from ..tracing.values import Obstacle, Value, in_order
 from .arguments import Arguments
 
 BY_KEY: "WeakValueDictionary[str, FusedCell]" = WeakValueDictionary()
@@ -76,6 +77,9 @@ class FusedCell:
             differentiable=any(each.requires_grad for each in tensors),
         )
         self.batch, (self.plan, self.formulas) = p.batch, _plan(p, self.description)
+        if inputs and self._projects(inputs):
+            x, weight = inputs.args[0], transposed(inputs.args[1])
+            tensors[:1], self.description = (x, weight), self.description._replace(features=x.shape[1])
 
         # What a second derivative starts from, as it runs the recorded step again in PyTorch.
         self.origins = [each for each in recording.given if each in used or each.varies] + draws(self.results)
@@ -83,6 +87,12 @@ class FusedCell:
         BY_KEY[self.key] = self
         self.count, kept = len(tensors), self.origins if self.description.differentiable else []
         self.hoisted = Hoisted(recording.given, [*tensors, *kept], not allows_tf32)
+
+    def _projects(self, inputs: Value) -> bool:
+        """Whether the passes can do the inputs' product themselves, which saves the host several autograd nodes."""
+        d = self.description
+        is_one_matrix = d.heads == 1 or d.inputs == self.formulas.gradient_columns  # as the inputs' gradient must be
+        return is_projection(inputs) and inputs.dtype == d.dtype and is_one_matrix and inputs.args[0].size > 0
 
     @cached_property
     def passes(self) -> Any:

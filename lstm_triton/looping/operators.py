@@ -11,12 +11,15 @@ from torch import Tensor
 
 from ..call import Sequences
 from ..kernels import device as kernel_device
+from ..runtime.operators import fill_absent, restore_absent
 from .fused_cell import BY_KEY
 
 _CALL = "str key, SymInt steps, Tensor? lengths, Tensor? reset"
 library = torch.library.Library("lstm_triton", "FRAGMENT")
 library.define(f"traced_forward({_CALL}, Tensor[] tensors) -> Tensor[]")
-library.define(f"traced_backward({_CALL}, Tensor[] parameters, Tensor[] kept, Tensor?[] upstream) -> Tensor[]")
+library.define(
+    f"traced_backward({_CALL}, Tensor[] reread, Tensor[] kept, Tensor?[] upstream, bool[] needs) -> Tensor[]"
+)
 
 
 def _sequences(lengths: Any, reset: Any) -> Sequences:
@@ -33,14 +36,14 @@ def _forward_fake(key: str, steps: int, lengths: Any, reset: Any, tensors: Any) 
     return BY_KEY[key].passes.empty_results(tensors[-1], steps)
 
 
-def _backward(key: str, steps: int, lengths: Any, reset: Any, parameters: Any, kept: Any, upstream: Any) -> Any:
+def _backward(key: str, steps: int, lengths: Any, reset: Any, reread: Any, kept: Any, upstream: Any, needs: Any) -> Any:
     with kernel_device.on(kept[0].device):
-        found = BY_KEY[key].passes.backward(steps, parameters, kept, _sequences(lengths, reset), upstream, True)
-    return [kept[0].new_empty(0) if each is None else each.contiguous() for each in found]
+        found = BY_KEY[key].passes.backward(steps, reread, kept, _sequences(lengths, reset), upstream, needs)
+    return fill_absent([each if each is None else each.contiguous() for each in found], kept[0])
 
 
-def _backward_fake(key: str, steps: int, lengths: Any, reset: Any, parameters: Any, kept: Any, upstream: Any) -> Any:
-    return BY_KEY[key].passes.empty_gradients(kept[0], steps, parameters)
+def _backward_fake(key: str, steps: int, lengths: Any, reset: Any, reread: Any, kept: Any, _: Any, needs: Any) -> Any:
+    return fill_absent(BY_KEY[key].passes.empty_gradients(kept[0], steps, reread, needs), kept[0])
 
 
 for _name, _real, _fake in (
@@ -59,9 +62,6 @@ class AsOperators(NamedTuple):
     def forward(self, steps: int, tensors: Sequence[Tensor], sequences: Sequences) -> list[Tensor]:
         return torch.ops.lstm_triton.traced_forward(self.key, steps, sequences.lengths, sequences.reset, tensors)
 
-    def backward(
-        self, steps: int, parameters: Any, kept: Any, sequences: Sequences, upstream: Any, needs_weight: bool
-    ) -> list[Tensor | None]:
+    def backward(self, steps: int, reread: Any, kept: Any, sequences: Sequences, upstream: Any, needs: Any) -> Any:
         call = self.key, steps, sequences.lengths, sequences.reset
-        found = torch.ops.lstm_triton.traced_backward(*call, parameters, kept, upstream)
-        return [None if each.dim() == 1 and each.shape[0] == 0 else each for each in found]
+        return restore_absent(torch.ops.lstm_triton.traced_backward(*call, reread, kept, upstream, needs))

@@ -77,17 +77,17 @@ def unflatten(differentiable: bool, *arguments: Any) -> Call:
     return Call(signature, x, states, weights, sequences, steps, batch)
 
 
-def _fill_absent(tensors: Iterable[Tensor | None], like: Tensor) -> list[Tensor]:
+def fill_absent(tensors: Iterable[Tensor | None], like: Tensor) -> list[Tensor]:
     return [like.new_empty(0) if each is None else each for each in tensors]
 
 
-def _restore_absent(tensors: Sequence[Tensor]) -> list[Any]:
+def restore_absent(tensors: Sequence[Tensor]) -> list[Any]:
     return [None if each.dim() == 1 and is_certain(each.shape[0] == 0) else each for each in tensors]
 
 
 def _flat_results(call: Call, result: Result, kept: Sequence[Tensor | None]) -> list[Tensor]:
     gates, _, other_states = result.traces[0] if result.traces else (None, None, None)
-    return _fill_absent([result.y, gates, other_states, *result.states, *kept], call.x)
+    return fill_absent([result.y, gates, other_states, *result.states, *kept], call.x)
 
 
 def _empty_results(call: Call) -> list[Tensor]:
@@ -109,7 +109,7 @@ def _empty_gradients(call: Call, needs: Needs) -> list[Tensor]:
     s, x = call.signature, call.x
     dx = empty_like_rows(x, s.features, x.dtype, s.batch_first) if needs.x else None
     d_states = [each.new_empty(each.shape) if needs.states else None for each in call.states]
-    return _fill_absent([dx, *d_states, *[each.new_empty(each.shape) for each in call.weights if needs.weights]], x)
+    return fill_absent([dx, *d_states, *[each.new_empty(each.shape) for each in call.weights if needs.weights]], x)
 
 
 def _laid_out(found: Sequence[Tensor], empty: Sequence[Tensor]) -> list[Tensor]:
@@ -131,7 +131,7 @@ def _backward(y: Any, kept: Any, dy: Any, d_states: Any, d_others: Any, wanted: 
     call, needs = unflatten(True, *rest)._replace(dropout=dropout), Needs(*wanted)
     on_kernels = bool(kept) and available_route(call.signature).backend is fused
     found = passes.backward(call, y, kept, Upstream(dy, d_states, d_others), needs, on_kernels)
-    flat = _fill_absent([found.x, *found.states, *found.weights], call.x)
+    flat = fill_absent([found.x, *found.states, *found.weights], call.x)
     is_as_faked = on_kernels and call.batch and fused.has_backward(call.signature)
     return flat if is_as_faked else _laid_out(flat, _empty_gradients(call, needs))
 
@@ -145,7 +145,7 @@ def _backward_fake(y: Any, kept: Any, dy: Any, d_states: Any, d_others: Any, wan
 
 
 def _call_forward(call: Call, save: bool) -> tuple[Result, list[Tensor | None]]:
-    flat = _restore_absent(torch.ops.lstm_triton.stack_forward(save, *_flatten(call)))
+    flat = restore_absent(torch.ops.lstm_triton.stack_forward(save, *_flatten(call)))
     (y, gates, other_states), first_kept = flat[:3], 3 + call.signature.cell.states
     return Result(y, flat[3:first_kept], [Trace(gates, y, other_states)] if call.signature.trace else ()), flat[
         first_kept:
@@ -186,5 +186,5 @@ def run(call: Call, save: bool) -> Result:
 
 def backward(call: Call, y: Tensor | None, kept: autograd.Kept, upstream: Upstream, needs: Needs) -> Downstream:
     gradients = y, list(kept), upstream.y, list(upstream.states), upstream.other_states, list(needs)
-    dx, *rest = _restore_absent(torch.ops.lstm_triton.stack_backward(*gradients, call.dropout, *_flatten(call)))
+    dx, *rest = restore_absent(torch.ops.lstm_triton.stack_backward(*gradients, call.dropout, *_flatten(call)))
     return Downstream(dx, rest[: len(call.states)], rest[len(call.states) :])
