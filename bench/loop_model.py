@@ -3,8 +3,8 @@
 ptxas writes each instruction's stall count and scoreboard waits into the binary. The model replays them for one block
 on one SM: four schedulers with their pipes, one memory pipe, block barriers, and the wait for other blocks' messages.
 
-It has never been checked against hardware. Use it to rank two versions of a loop and to see where a turn waits. It
-knows nothing of wgmma, clusters, bank conflicts, misses in the instruction cache, or contention between SMs beyond one
+It is too hopeful (docs/benchmarks.md says by how much). Use it to rank two versions of a loop and to see where a turn
+waits. It knows nothing of wgmma, bank conflicts, misses in any cache, or contention between SMs beyond one
 bandwidth. Every predicated instruction runs, and the only branches taken are those that skip a spin's retries.
 """
 
@@ -22,6 +22,8 @@ SCHEDULERS = 4
 L2_LATENCY, SHARED_LATENCY, MESSAGE_LATENCY = 280, 29, 1100
 SHARED_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE = 128, 37  # for one SM, with all of them busy
 PIPE_INTERVALS = {"tensor": 6, "mufu": 8, "alu": 2}
+# Measured on an H200, with every SM of 96 sending to every block of its cluster.
+CLUSTER_LATENCY, CLUSTER_BYTES_PER_CYCLE = 230, 16
 # Guesses.
 MUFU_LATENCY, BARRIER_LATENCY, OTHER_LATENCY, OPERAND_READ, MEMORY_PIPE_INTERVAL = 20, 20, 24, 10, 2
 
@@ -29,7 +31,7 @@ WARM_UP_TURNS = MEASURED_TURNS = 12
 
 _ALU = ("LOP3", "IADD3", "PRMT", "ISETP", "FSETP", "SEL", "FSEL", "VIMNMX", "VIMNMX3", "FMNMX", "SHF", "LEA", "F2FP")
 _PIPES = {"HMMA": "tensor", "MUFU": "mufu", **dict.fromkeys(_ALU, "alu")}
-_MEMORY = ("LDS", "LDSM", "STS", "STSM", "SHFL", "LDG", "STG", "CCTL")
+_MEMORY = ("LDS", "LDSM", "STS", "STSM", "SHFL", "LDG", "STG", "STAS", "CCTL")
 _LANE_BYTES = {"128": 16, "64": 8, "U16": 2, "U8": 1}
 
 
@@ -80,7 +82,7 @@ class _Step:
     def __init__(self, instruction: Instruction, receives: bool) -> None:
         self.instruction, self.receives = instruction, receives
         self.stall, self.pipe = max(instruction.stall, 1), _PIPES.get(instruction.name)
-        self.sends = instruction.name == "STG" and "STRONG" in instruction.modifiers
+        self.sends = instruction.name == "STAS" or (instruction.name == "STG" and "STRONG" in instruction.modifiers)
         self.is_barrier = instruction.name == "BAR"
         self.bytes = _warp_bytes(instruction) if instruction.name in _MEMORY else 0
         self.leaves_work = self.bytes > 0 or (instruction.result_board, instruction.operand_board) != (None, None)
@@ -100,7 +102,7 @@ def _steps(loop: Sequence[Instruction]) -> list[_Step]:
     spins = [address for address, target in jumps if target < address]
     skips = {address: target for address, target in jumps if any(address < spin < target for spin in spins)}
     kept = [each for each in loop if not any(address < each.address < target for address, target in skips.items())]
-    return [_Step(each, receives=each.address in skips) for each in kept]
+    return [_Step(each, receives=each.address in skips or "TRYWAIT" in each.modifiers) for each in kept]
 
 
 @dataclass
@@ -130,8 +132,8 @@ class _Replay:
         self.warps = [_Warp(number, schedulers[number % SCHEDULERS]) for number in range(warps)]
         for warp in self.warps:
             warp.scheduler.warps.append(warp)
-        self.memory_free = self.from_l2_free = self.to_l2_free = 0.0
-        self.sent: dict[int, float] = {}  # when each turn's last message left
+        self.memory_free = self.from_l2_free = self.to_l2_free = self.to_cluster_free = 0.0
+        self.arrivals: dict[int, float] = {}  # of each turn's last message
         self.board_causes = [""] * SCOREBOARDS  # one list serves, since all warps run the same code
         self.turn_ends: list[float] = []  # warp 0's
 
@@ -154,7 +156,7 @@ class _Replay:
         if step.pipe and scheduler.pipes_free[step.pipe] > time:
             time, cause = scheduler.pipes_free[step.pipe], step.pipe
         # Every block is at the same point, so the time at which ours sent stands for theirs.
-        if step.receives and (arrival := self.sent.get(warp.turn - self.tiles, -inf) + MESSAGE_LATENCY) > time:
+        if step.receives and (arrival := self.arrivals.get(warp.turn - self.tiles, -inf)) > time:
             time, cause = arrival, "message"
         return time, cause, warp.number
 
@@ -194,7 +196,10 @@ class _Replay:
         elif instruction.name == "STG":
             self.to_l2_free = max(started, self.to_l2_free) + step.bytes / L2_BYTES_PER_CYCLE
             if step.sends:
-                self.sent[warp.turn] = self.to_l2_free
+                self.arrivals[warp.turn] = self.to_l2_free + MESSAGE_LATENCY
+        elif instruction.name == "STAS":
+            self.to_cluster_free = max(started, self.to_cluster_free) + step.bytes / CLUSTER_BYTES_PER_CYCLE
+            self.arrivals[warp.turn] = self.to_cluster_free + CLUSTER_LATENCY
         self._occupy(warp, instruction.operand_board, started + OPERAND_READ, "operand read")
         self._occupy(warp, instruction.result_board, done, cause)
 

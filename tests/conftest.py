@@ -108,6 +108,12 @@ def auto(kernels, monkeypatch):
         yield
 
 
+@pytest.fixture
+def prefers_cudnn(monkeypatch):
+    """To the streamed kernels at any size, as `auto` does for a wide layer with a large batch."""
+    monkeypatch.setattr(routing, "MOST_STREAMED_WEIGHTS", 0)
+
+
 def _launched(left_out):
     import triton
 

@@ -25,7 +25,7 @@ def run_python(code):
 def test_explain_on_the_kernels(launches):
     module = make("lstm", 256)
     x = sequence(module, 50, 32)
-    assert explain(module, x).path == "resident" and "blocks=16" in str(explain(module, x))
+    assert explain(module, x).path == "resident" and "samples=8" in str(explain(module, x))
     with rnn_tf32(False):
         assert explain(module, x).path == "streamed" and "TF32 is off" in str(explain(module, x))
     assert "does not fit" in explain(make("lstm", 1025), x).reason

@@ -54,6 +54,7 @@ def break_cublas(monkeypatch):
         raise OSError("libcublas.so: cannot open shared object file")
 
     monkeypatch.setattr("lstm_triton.kernels.products.launcher.most_rows_of_small_call", lambda signature: 0)
+    monkeypatch.setattr("lstm_triton.kernels.stack.groups_products", lambda signature, limits: False)
     monkeypatch.setattr("lstm_triton.kernels.products.cublas.load_library", refuse)
     return "libcublas"
 
@@ -144,18 +145,18 @@ def test_a_supported_gpu_without_triton_warns_once(supported, monkeypatch):
 
 def test_stock_calls_that_cudnn_should_win_go_to_it(launches):
     wide, projected, narrow = make("lstm", 1100), lstm_triton.LSTM(5, 2048, proj_size=640).to(DEVICE), make("gru", 20)
-    x = sequence(wide, 3, 2)
+    x = sequence(wide, 3, 129)
     for module in (wide, projected):
         assert explain(module, x).path == "aten" and "cuDNN" in explain(module, x).reason
-    assert explain(wide, x, lengths=torch.tensor([3, 1])).path == "streamed"
-    assert explain(make("textbook_gru", 20), x).path == "streamed"
+        assert explain(module, x[:, :128]).path == "streamed"
+    assert explain(wide, x, lengths=torch.full((129,), 2)).path == "streamed"
     assert [explain(module, x[:1]).path for module in (wide, narrow)] == ["stepwise"] * 2
     for unlike_torch_nn in (torch.autocast(DEVICE, torch.bfloat16), torch.backends.cudnn.flags(enabled=False)):
         with unlike_torch_nn:
             assert explain(wide, x).path == "streamed"
     with rnn_tf32(False):
-        assert explain(narrow, x).path == "aten"
-        assert_within(evaluate(narrow.eval(), x), evaluate_in_float64(narrow, x), TOLERANCES["float32"])
+        assert explain(narrow, x).path == "streamed"
+        assert_within(evaluate(wide.eval(), x), evaluate_in_float64(wide, x), TOLERANCES["float32"])
     assert not launches
 
 
@@ -167,7 +168,7 @@ def test_a_step_goes_to_pytorch_only_where_that_takes_less_host_time():
     assert [each.path for each in found] == ["stepwise", "stepwise", "aten"] and "host time" in found[2].reason
 
 
-def test_backward_in_eval_mode_asks_cudnn_for_training_without_dropout(monkeypatch):
+def test_backward_in_eval_mode_asks_cudnn_for_training_without_dropout(monkeypatch, prefers_cudnn):
     seen, operator = [], torch.gru
     monkeypatch.setitem(
         aten.STOCK_OPERATORS, "gru", lambda *arguments: seen.append(arguments[5:7]) or operator(*arguments)
@@ -180,7 +181,7 @@ def test_backward_in_eval_mode_asks_cudnn_for_training_without_dropout(monkeypat
     assert seen == [(0.0, True), (0.0, False)]
 
 
-def test_more_steps_than_cudnn_takes_stay_on_the_kernels():
+def test_more_steps_than_cudnn_takes_stay_on_the_kernels(prefers_cudnn):
     module = make("tanh", 2, features=1)
     with rnn_tf32(False):
         assert [explain(module, sequence(module, steps, 1)).path for steps in (65_535, 65_536)] == ["aten", "streamed"]

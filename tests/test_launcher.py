@@ -21,8 +21,8 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU ever
 
 CASES = {  # class, width, shape of the input, float32 precision
     "narrow": (lstm_triton.LSTM, 20, (3, 2, 5), "tf32"),
-    "wide": (lstm_triton.LSTM, 260, (3, 2, 5), "tf32"),
-    "exact": (lstm_triton.LSTM, 20, (3, 2, 5), "ieee"),
+    "cluster": (lstm_triton.LSTM, 130, (3, 2, 5), "tf32"),
+    "exact": (lstm_triton.LSTM, 40, (3, 2, 5), "ieee"),
     "cell": (lstm_triton.LSTMCell, 20, (2, 5), "ieee"),
 }
 TOLERANCES = {"tf32": 2e-3, "ieee": 2e-5}
@@ -59,7 +59,7 @@ def main(folder):
         found[case] = {"errors": errors_in_training(case), "launched": [each._asdict() for each in driver.launched]}
     driver.cooperative_blocks = 1
     try:
-        errors_in_training("wide")
+        errors_in_training("exact")
     except RuntimeError as error:
         found["refusal"] = str(error)
     print(json.dumps(found))
@@ -82,9 +82,13 @@ def test_training_is_right_with_backward_on_a_second_thread(report, case):
     assert {each["stream"] for each in launched} == {report["stream"]}
 
 
-def test_a_wide_layer_asks_for_a_cooperative_launch_in_both_passes(report):
-    threads = {each["thread"] for each in report["wide"]["launched"] if each["cooperative"]}
+def test_blocks_that_wait_for_each_other_ask_for_a_cooperative_launch_in_both_passes(report):
+    threads = {each["thread"] for each in report["exact"]["launched"] if each["cooperative"]}
     assert threads == {"MainThread", "backward_0"}
+
+
+def test_a_cluster_is_launched_as_one(report):
+    assert [each["cluster"] > 1 for each in report["cluster"]["launched"]].count(True) == 2
 
 
 def test_a_refused_cooperative_launch_is_named(report):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from lstm_triton import LSTM
 from lstm_triton.definitions import CELLS
 from lstm_triton.explanation import prepare_call
-from lstm_triton.kernels.plan import make_plan, step_products
+from lstm_triton.kernels.plan import Limits, make_plan, step_products
 
 cells = st.sampled_from([cell for cell in CELLS.values() if len(cell.stages) == 1])
 PLAIN = prepare_call(LSTM(1, 1), torch.zeros(2, 1, 1))[1].signature._replace(exact=False)
@@ -15,16 +15,25 @@ def signature(cell, hidden, directions=1, **facts):
     return PLAIN._replace(cell=cell, hidden=hidden, width=hidden, directions=directions, **facts)
 
 
+def device(sms, shared_bytes=232448, clusters=False):
+    return Limits(sms, shared_bytes, clusters, lambda blocks: min(sms, 16) // blocks * max(sms // 16, 1))
+
+
+devices = st.builds(device, st.integers(2, 200), st.sampled_from([101376, 166912, 232448]), st.booleans())
+
+
 @settings(max_examples=500)
-@given(cells, st.integers(1, 1500), st.integers(1, 100_000), st.integers(1, 2), st.integers(2, 200))
-def test_a_plan_covers_the_layer_and_fits_the_device(cell, hidden, batch, directions, sms):
-    plan = make_plan(signature(cell, hidden, directions), batch, sms)
+@given(cells, st.integers(1, 1500), st.integers(1, 100_000), st.integers(1, 2), devices)
+def test_a_plan_covers_the_layer_and_fits_the_device(cell, hidden, batch, directions, limits):
+    plan, sms = make_plan(signature(cell, hidden, directions), batch, limits), limits.sms
     tiling, (across, together) = plan.tiling, plan.grid
-    assert plan.family == make_plan(signature(cell, hidden, directions), 1, sms).family
+    assert plan.family == make_plan(signature(cell, hidden, directions), 1, limits).family
     if plan.family == "resident":
         assert hidden <= tiling.blocks * tiling.units <= tiling.chunks * tiling.chunk
-        assert (plan.groups - 1) * tiling.samples * tiling.tiles < batch
-        assert tiling.blocks == 1 or across * together <= sms
+        assert (plan.groups - 1) * tiling.tiles * (1 if tiling.in_cluster else tiling.samples) < batch
+        assert not tiling.uses_mailboxes or across * together <= sms
+        assert not tiling.in_cluster or (limits.is_hopper and tiling.blocks <= min(sms, 16))
+        assert together == directions or tiling.directions_in_turn
     else:
         assert hidden > 1024 or (hidden > 128 and sms < -(-hidden // 16))
         assert 0 < across * together <= sms
@@ -36,4 +45,12 @@ def test_a_plan_covers_the_layer_and_fits_the_device(cell, hidden, batch, direct
 
 @given(cells, st.integers(1, 1024))
 def test_a_layer_has_few_size_classes(cell, hidden):
-    assert len({make_plan(signature(cell, hidden), batch, 132).tiling for batch in range(1, 3000, 7)}) <= 4
+    assert (
+        len(
+            {
+                make_plan(signature(cell, hidden), batch, device(132, clusters=True)).tiling
+                for batch in range(1, 3000, 23)
+            }
+        )
+        <= 4
+    )

@@ -308,7 +308,7 @@ def test_a_launch_keeps_no_tensor_alive_and_a_freed_one_faults():
     source, target = torch.ones(8), torch.zeros(8)
     address, alive = source.data_ptr(), weakref.ref(source)
     kernel = copy.warmup((source, target), 3, 32, grid=(1,))
-    launch = (1, 1, 1, 0, None, None, None, None, None, (address, target.data_ptr()), 8, 32)
+    launch = (1, 1, 1, 0, None, kernel.packed_metadata, None, None, None, (address, target.data_ptr()), 8, 32)
     kernel.run(*launch)
     del source
     assert alive() is None

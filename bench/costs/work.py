@@ -1,20 +1,20 @@
 """What a row really launches, and how long the host takes to launch it. It runs the row's own shape, dry."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from lstm_triton.call import Signature
 from lstm_triton.explanation import prepare_call
 from lstm_triton.kernels.device import plan_for
 from lstm_triton.kernels.plan import Plan
-from lstm_triton.kernels.products import large
+from lstm_triton.kernels.products.launcher import Products
+from lstm_triton.kernels.products.product import Product
 from lstm_triton.kernels.triton_internals import Kernel
 from lstm_triton.measure.contenders import OURS, contenders
 from lstm_triton.measure.timing import Step
@@ -33,7 +33,7 @@ class Launch(NamedTuple):
 
 
 class Matmul(NamedTuple):
-    """One of cuBLAS's."""
+    """One of a large call's, on cuBLAS or the grouped kernel."""
 
     height: int
     depth: int
@@ -62,10 +62,14 @@ def _recording() -> Iterator[tuple[list[Launch], list[Matmul]]]:
         named = dict(zip(kernel.compiled.src.fn.arg_names, arguments, strict=False))  # the constants come last
         launches.append(Launch(kernel.compiled, grid, named))
 
-    def multiply(out: Tensor, left: Tensor, right: Tensor, exact: bool, add: bool = False) -> None:
-        matmuls.append(Matmul(left.shape[0], left.shape[1], right.shape[1], left.itemsize, exact))
+    def run(layer: Products, products: Sequence[Product], stream: int) -> None:
+        s = layer.types.signature
+        for each in products:
+            matmuls.extend(
+                Matmul(each.height, term.depth, each.width, s.dtype.itemsize, s.exact) for term in each.terms
+            )
 
-    with mock.patch.object(Kernel, "launch", launch), mock.patch.object(large, "multiply", multiply):
+    with mock.patch.object(Kernel, "launch", launch), mock.patch.object(Products, "run", run):
         yield launches, matmuls
 
 

@@ -31,7 +31,7 @@ class Choices:
     def __init__(self, seen: SeenCall, step: Step) -> None:
         s = self.signature = seen.call.signature
         self.batch, self._prepared = seen.call.batch, seen.prepared
-        self.default_route = choose_route(s, "", False, False)
+        self.default_route = choose_route(s, self.batch, "", False, False)
         self._launched = _launched_signatures(step) if available_route(s).backend is fused else []
         self.by_name = {name: Choice(Route(fused), plans) for name, plans in self._plans().items()}
         # A tensor subclass is routed apart, and under autocast PyTorch's operator would round the states.

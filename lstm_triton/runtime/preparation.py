@@ -1,7 +1,7 @@
 """From the user's arguments to a checked call and the function that runs it.
 
-All that does not depend on the length and the batch is worked out once. To find it again, the settings and the tensors
-themselves are read anew on every call, so nothing that changes them can leave it stale.
+All that does not depend on the length and the exact batch size is worked out once. To find it again, the settings and
+the tensors themselves are read anew on every call, so nothing that changes them can leave it stale.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ from ..torch_internals import (
 )
 from . import checks, profiling, sequences, settings
 from .execution import make_runner
-from .routing import PLAIN_TYPES, Route, choose_route, current_tracer
+from .routing import PLAIN_TYPES, Route, batch_class, choose_route, current_tracer
 from .signatures import Options, describe
 
 MOST_KEYS, MOST_FOR_A_KEY = 256, 16
@@ -132,7 +132,7 @@ def _work_out(
     # Like an exported program, the recording of a cell wants PyTorch's own operators.
     if not torch.compiler.is_dynamo_compiling() and is_recording_a_cell():
         tracer = "export"
-    route = choose_route(signature, tracer, observed, tracer == "export" and is_dynamic(steps))
+    route = choose_route(signature, batch, tracer, observed, tracer == "export" and is_dynamic(steps))
     run = make_runner(route, signature, is_eager=not (tracer or observed))
     if not (tracer or observed) and is_profiling():
         run = profiling.named(run, signature)
@@ -177,6 +177,7 @@ def prepare(
             facts,
             steps == 1,
             steps > aten.MOST_CUDNN_STEPS,
+            batch_class(batch),
             len(states),
             len(weights),
             shape[-1],

@@ -10,6 +10,7 @@ from ..kernels import device as kernel_device
 from ..torch_internals import constant_when_compiled, cudnn_enabled, transforms_active
 
 GPU = "cuda"  # where `auto` looks for kernels
+MOST_STREAMED_WEIGHTS = 2**25  # read in a step
 PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter, type(None)}  # any other may want to see operators
 
 
@@ -54,25 +55,37 @@ def _cudnn_would_run(signature: Signature) -> bool:
     return cudnn_enabled() and aten.obstacle(s) is None and not s.very_long and s.dtype == s.state_dtype
 
 
-def _eager_route(signature: Signature, observed: bool) -> Route:
+def _streams_too_much(signature: Signature, batch: int) -> bool:
+    """The streamed kernels read the weights again for every 32 samples, and cuDNN's matmuls take larger tiles."""
+    s = signature
+    weights = s.directions * s.hidden * s.width * (s.cell.gates + s.projected)
+    return weights << batch_class(batch) > MOST_STREAMED_WEIGHTS
+
+
+def batch_class(batch: int) -> int:
+    """0 for up to 32 samples, 1 for up to 64, 2 for up to 128 and so on. A class takes one route."""
+    return max((batch - 1) // 32, 0).bit_length()
+
+
+def _eager_route(signature: Signature, batch: int, observed: bool) -> Route:
     route = available_route(signature)
     if route.backend is not fused:
         return route
     s = signature
     if s.backend == "auto" and s.is_cell and s.cell.gates == 1 and s.dtype == s.state_dtype and not aten.obstacle(s):
         return Route(aten, "PyTorch's step of a cell with one gate takes less host time")
-    if s.backend == "auto" and _cudnn_would_run(s):
+    if s.backend == "auto" and _cudnn_would_run(s) and _streams_too_much(s, batch):
         plan = kernel_device.default_plan_for(signature, 1)  # the family does not depend on the batch
         if plan.family == "streamed":
-            return Route(aten, f"{plan.reason}, and cuDNN is likely to beat the streamed kernels")
+            return Route(aten, f"{plan.reason}, and at this size cuDNN is likely to beat the streamed kernels")
     return Route(fused, opaque=observed)
 
 
-def choose_route(signature: Signature, tracer: str, observed: bool, dynamic_length: bool) -> Route:
+def choose_route(signature: Signature, batch: int, tracer: str, observed: bool, dynamic_length: bool) -> Route:
     """`observed` is for a dispatch mode or a tensor subclass."""
     s = signature
     if not tracer:
-        return _eager_route(s, observed)
+        return _eager_route(s, batch, observed)
     if tracer == "func":
         return Route(reference, "torch.func and forward-mode AD need plain PyTorch")
     if tracer == "onnx" and not s.is_cell:

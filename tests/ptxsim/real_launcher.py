@@ -31,6 +31,7 @@ class Launched(NamedTuple):
     thread: str
     stream: int
     cooperative: bool
+    cluster: int
 
 
 def _load_stub(folder: Path) -> ctypes.CDLL:
@@ -66,7 +67,7 @@ class RealLauncherDriver(SimulatedDriver):
     def _handle(self, function, stream, x, y, z, threads, shared, cluster, cooperative, parameters) -> int:
         if cooperative and x * y * z > self.cooperative_blocks:
             return COOPERATIVE_LAUNCH_TOO_LARGE
-        self.launched.append(Launched(threading.current_thread().name, stream, bool(cooperative)))
+        self.launched.append(Launched(threading.current_thread().name, stream, bool(cooperative), cluster))
         try:
             binary = self._binaries[function]
             sizes = [(TYPES[kind] & WIDTH) // 8 for kind, _ in binary.program.params[:-2]]  # less the scratch pointers
