@@ -168,11 +168,12 @@ def _store_tile(
 
 @gluon.jit
 def _run_job(
-    job: gl.tensor, product: ProductArguments, terms: gl.tuple, FORM: gl.constexpr, TILING: gl.constexpr
+    index: gl.tensor, product: ProductArguments, terms: gl.tuple, FORM: gl.constexpr, TILING: gl.constexpr
 ) -> None:
     HEIGHT: gl.constexpr = TILING.height
     WIDTH: gl.constexpr = TILING.width
     ALONG_DEPTH: gl.constexpr = FORM ^ 1  # the left operand is unless it is transposed, and the right one if it is
+    job = gl.program_id(0) - product.first_job
     across, down = gl.cdiv(product.width, WIDTH), gl.cdiv(product.height, HEIGHT)
     part, top, left = job // (across * down), job // across % down * HEIGHT, job % across * WIDTH
     swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 32, 2)
@@ -183,7 +184,7 @@ def _run_job(
     total = gl.zeros((HEIGHT, WIDTH), gl.float32, gl.NVMMADistributedLayout([3, 0], [TILING.warps, 1], [16, WIDTH, 8]))
     start = part * product.share  # counted from the start of the term
     for n in range(2):
-        term = TermArguments(*_choose(terms, n))
+        term = TermArguments(*_choose(terms, 2 * index + n))
         first = gl.maximum(start, 0)
         depths = (first, gl.minimum(start + product.share, term.depth) - first)
         if depths[1] > 0:
@@ -200,16 +201,15 @@ def _run_job(
 
 
 @gluon.jit
-def grouped_products(products: gl.tuple, first_terms: gl.tuple, second_terms: gl.tuple, TILING: gl.constexpr) -> None:
-    """A block for each job. A term that is absent has no depth."""
+def grouped_products(products: gl.tuple, terms: gl.tuple, TILING: gl.constexpr) -> None:
+    """A block for each job. Each product has two terms, and one that is absent has no depth."""
     index = 0
     for n in gl.static_range(1, len(products)):
         index += (gl.program_id(0) >= products[n][0]).to(gl.int32)
     product = ProductArguments(*_choose(products, index))
-    terms = (_choose(first_terms, index), _choose(second_terms, index))
     for n in gl.static_range(len(TILING.forms)):
         if product.transposed == TILING.forms[n]:
-            _run_job(gl.program_id(0) - product.first_job, product, terms, TILING.forms[n], TILING)
+            _run_job(index, product, terms, TILING.forms[n], TILING)
 
 
 @gluon.jit

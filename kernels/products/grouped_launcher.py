@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import cache
 from math import gcd
-from typing import Any
 
 import torch
 
@@ -46,7 +45,7 @@ class GroupedProducts:
     @staticmethod
     def _compile(count: int, vectors: tuple[int, int, int], forms: frozenset[Transposed]) -> Kernel:
         product, term = (INT32, INT32, ADDRESS, INT32, INT32, INT32, INT32), (ADDRESS, ADDRESS, INT32, INT32, INT32)
-        types = ((product,) * count, (term,) * count, (term,) * count)
+        types = ((product,) * count, (term,) * 2 * count)
         tiling = grouped.Tiling(HEIGHT, WIDTH, WARPS, AHEAD, *vectors, tuple(sorted(map(int, forms))))
         registers = min(255, 65536 // (32 * WARPS * BLOCKS_ON_SM) // 8 * 8)
         return Kernel(grouped.grouped_products, types, (Constants(tiling),), WARPS, registers=registers)
@@ -73,10 +72,9 @@ class GroupedProducts:
                 sums.append((out.at, at, height * width, parts))
             arguments.append((jobs, int(transposed), at, out.stride, height, width, cdiv(depth, parts * PIECE) * PIECE))
             jobs += tiles * parts
-        first_terms: Any = tuple([_term_arguments(each.terms[0]) if each.terms else NO_TERM for each in products])
-        second_terms = tuple([_term_arguments(each.terms[1]) if len(each.terms) > 1 else NO_TERM for each in products])
+        terms = [each for product in products for each in (*map(_term_arguments, product.terms), NO_TERM, NO_TERM)[:2]]
         kernel = self._kernel(len(products), _vectors(products), frozenset([each.transposed for each in products]))
-        kernel.launch((jobs, 1), stream, (tuple(arguments), first_terms, second_terms))
+        kernel.launch((jobs, 1), stream, (tuple(arguments), tuple(terms)))
         if sums:
             grid = (cdiv(max([each[2] for each in sums]), ADDED_AT_ONCE), len(sums))
             sums += [(0, 0, 0, 0)] * (len(products) - len(sums))  # so that their number compiles nothing new
