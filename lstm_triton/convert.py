@@ -49,7 +49,13 @@ def _set_class(module: nn.Module, target: Any) -> None:
         drop_computed_weights(module)
 
 
-def _convert_layer(module: nn.Module) -> str | None:
+def _owners(model: nn.Module, name: str) -> list[nn.Module]:
+    """The modules around the one of this name."""
+    path = name.split(".") if name else []
+    return [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
+
+
+def _convert_layer(module: nn.Module, owners: list[nn.Module]) -> str | None:
     """Returns why not, if it leaves the layer alone."""
     if issubclass(type(module), tuple(_STOCK)):
         return None
@@ -58,6 +64,9 @@ def _convert_layer(module: nn.Module) -> str | None:
     inherits_forward = type(module).forward is stock.forward  # type: ignore[attr-defined]
     if inherits_forward and "forward" in vars(module) and not _bound_forwards(module):
         return "has had its forward replaced, and the replacement would still call torch.nn's"
+    for owner in owners if isinstance(module, nn.RNNBase) else ():
+        if subclasses.uses_flat_weights(type(owner)):
+            return f"is part of {type(owner).__name__}, which uses _flat_weights: only torch.nn's forward reads them"
     if own is stock:
         _set_class(module, _FUSED[stock])
     elif obstacle := subclasses.obstacle(module, own, stock, _FUSED[stock]):
@@ -82,7 +91,7 @@ def convert(model: Model) -> Model:
         message = f"convert found no LSTM, GRU, RNN or cell of torch.nn in {type(model).__name__}. {_TRY_PATCH}"
         warnings.warn(message, stacklevel=2)
     for name, module in layers.items():
-        if obstacle := _convert_layer(module):
+        if obstacle := _convert_layer(module, _owners(model, name)):
             message = f"convert left {name or 'the model'} alone: {type(module).__name__} {obstacle}. {_TRY_PATCH}"
             warnings.warn(message, stacklevel=2)
     return model

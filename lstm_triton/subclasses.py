@@ -4,12 +4,25 @@ For `class Mine(nn.LSTM)`, that is a class with the bases `(Mine, lstm_triton.LS
 `Mine`, in ours and in `nn.LSTM`, in that order, so `super().forward` in `Mine` is ours.
 """
 
+import dis
 import inspect
 import types
+from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Any, Generic
 
 from torch import nn
+
+# What torch.nn's forward calls on its module, and ours does not.
+_STOCK_HELPERS = (
+    "check_forward_args",
+    "check_input",
+    "check_hidden_size",
+    "get_expected_hidden_size",
+    "get_expected_cell_size",
+    "permute_hidden",
+)
 
 
 @cache
@@ -33,27 +46,58 @@ def blank_instance(theirs: type, ours: type) -> Any:
     return object.__new__(interpose(theirs, ours))
 
 
-def _names_used(cls: type) -> list[set[str]]:
-    """The globals and attributes that each of the class's own methods mentions."""
-    methods = [inspect.unwrap(each) for each in vars(cls).values() if inspect.isfunction(each)]
-    return [set(each.__code__.co_names) for each in methods if inspect.isfunction(each)]
+def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in filter(inspect.iscode, code.co_consts):
+        yield from _with_nested(constant)
+
+
+def _code_of(classes: Sequence[type]) -> list[types.CodeType]:
+    """Of the classes' own methods, and of the functions, lambdas and comprehensions inside them."""
+    methods = [inspect.unwrap(each) for cls in classes for each in vars(cls).values() if inspect.isfunction(each)]
+    return [code for each in methods if inspect.isfunction(each) for code in _with_nested(each.__code__)]
+
+
+def uses_flat_weights(cls: type) -> bool:
+    """As weight drop may, in a subclass or in a module around the layer. Only torch.nn's forward reads them."""
+    users = [each for each in cls.__mro__ if each not in (nn.LSTM, nn.GRU, nn.RNN, *nn.RNNBase.__mro__)]
+    return any("_flat_weights" in code.co_names for code in _code_of(users))
+
+
+def _reaches_stock_forward(before_stock: Sequence[type]) -> bool:
+    """Each `forward` must pass the call on, from its own class or from a helper in a class without one."""
+    helpers = [each for each in before_stock if "forward" not in vars(each)]
+    return all(
+        any({"super", "forward"} <= set(code.co_names) for code in _code_of([each, *helpers]))
+        for each in before_stock
+        if each not in helpers
+    )
+
+
+def _calls_super_of_self(code: types.CodeType) -> bool:
+    """`super(type(self), self)` and `super(self.__class__, self)` recurse for ever in an instance of a subclass."""
+    names = [each.argval for each in dis.get_instructions(code) if each.opcode in dis.hasname]
+    return not {("super", "type"), ("super", "__class__")}.isdisjoint(pairwise(names))
 
 
 def obstacle(module: nn.Module, theirs: type, stock: type, ours: type) -> str | None:
     """Why our layer under this subclass would not run, or would compute something else."""
-    added_by_them = [each for each in theirs.__mro__ if each not in stock.__mro__]
-    methods = [names for each in added_by_them for names in _names_used(each)]
-    overrides = inspect.getattr_static(theirs, "forward") is not inspect.getattr_static(stock, "forward")
-    if overrides and not any({"super", "forward"} <= names for names in methods):
+    before_stock = theirs.__mro__[: theirs.__mro__.index(stock)]
+    if not _reaches_stock_forward(before_stock):
         return "does not call super().forward"
-    if any("_flat_weights" in names for names in methods):
+    if uses_flat_weights(theirs):
         return "uses _flat_weights, which only torch.nn's forward reads"
+    if any(_calls_super_of_self(code) for code in _code_of(before_stock) if code.co_name != "__init__"):
+        return "calls super with the class of self, which would recurse in a subclass"
+    for name in _STOCK_HELPERS:
+        if hasattr(stock, name) and getattr(theirs, name) is not getattr(stock, name):
+            return f"overrides {name}, which only torch.nn's forward calls"
     added_by_us = {name for each in ours.__mro__ if each not in (*stock.__mro__, Generic) for name in vars(each)}
     for name in sorted(added_by_us - set(dir(stock))):
         if not name.startswith("__") and hasattr(module, name):
             return f"has its own {name}, a name that lstm_triton.{ours.__name__} needs"
     try:
         interpose(theirs, ours)
-    except TypeError as error:
+    except Exception as error:  # their `__init_subclass__` or metaclass may raise anything
         return f"cannot share a subclass with ours ({error})"
     return None

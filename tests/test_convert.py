@@ -130,6 +130,40 @@ class DropsWeights(nn.LSTM):
         return super().forward(x)
 
 
+class DropsInHelper(nn.LSTM):
+    def forward(self, x):
+        def drop(index):
+            self._flat_weights[index] = nn.functional.dropout(self.weight_hh_l0)
+
+        drop(1)
+        return super().forward(x)
+
+
+class OverCallsStock(CallsStock):
+    def forward(self, x):
+        return super().forward(x)
+
+
+class SuperOfType(nn.LSTM):
+    def forward(self, x):
+        return super(type(self), self).forward(x)
+
+
+class SuperOfClass(nn.LSTM):
+    def train(self, mode=True):
+        return super(self.__class__, self).train(mode)
+
+
+class Permutes(nn.LSTM):
+    def permute_hidden(self, hx, permutation):
+        return hx
+
+
+class Sealed(nn.LSTM):
+    def __init_subclass__(cls):
+        raise ValueError("this name is already registered")
+
+
 class HasCell(nn.LSTM):
     def __init__(self, *sizes):
         super().__init__(*sizes)
@@ -151,6 +185,12 @@ def wrapped(*sizes):
     [
         (CallsStock, "CallsStock does not call super"),
         (DropsWeights, "DropsWeights uses _flat_weights"),
+        (DropsInHelper, "DropsInHelper uses _flat_weights"),
+        (OverCallsStock, "OverCallsStock does not call super"),
+        (SuperOfType, "SuperOfType calls super with the class of self"),
+        (SuperOfClass, "SuperOfClass calls super with the class of self"),
+        (Permutes, "Permutes overrides permute_hidden"),
+        (Sealed, "Sealed cannot share a subclass.*already registered"),
         (HasCell, "HasCell has its own _cell"),
         (Typed, "Typed cannot share a subclass"),
         (wrapped, "LSTM has had its forward replaced"),
@@ -162,6 +202,40 @@ def test_what_convert_cannot_reach_is_left_alone_and_named(layer, reason):
     with pytest.warns(UserWarning, match=f"(?s)encoder alone: {reason}.*patch") as caught:
         lstm_triton.convert(model)
     assert type(model["encoder"]) is before and len(caught) == 1 and caught[0].filename == __file__
+
+
+class WeightDrop(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.LSTM(4, 4)])
+
+    def forward(self, x):
+        self.layers[0]._flat_weights[1] = self.layers[0].weight_hh_l0.tril()
+        return self.layers[0](x)
+
+
+def test_a_layer_whose_wrapper_sets_its_flat_weights_is_left_alone():
+    model, x = nn.ModuleDict({"dropped": WeightDrop(), "plain": nn.LSTM(4, 4)}), torch.randn(3, 4)
+    want = model["dropped"](x)
+    with pytest.warns(UserWarning, match=r"dropped\.layers\.0 alone: LSTM is part of WeightDrop, which uses _flat"):
+        lstm_triton.convert(model)
+    torch.testing.assert_close(model["dropped"](x), want)
+    assert type(model["plain"]) is lstm_triton.LSTM
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_subclass_may_call_super_in_a_closure():
+    class Deferred(nn.GRU):
+        def __init__(self):
+            super(self.__class__, self).__init__(4, 4)
+
+        def forward(self, x):
+            def run():
+                return super(Deferred, self).forward(x)
+
+            return run()
+
+    assert isinstance(lstm_triton.convert(Deferred()), lstm_triton.GRU)
 
 
 def test_convert_says_when_it_finds_nothing():
