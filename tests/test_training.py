@@ -88,6 +88,8 @@ def test_train_takes_any_file(content, tmp_path, capsys):
         (["train", "--steps", "0"], "above zero"),
         (["bench", "--sequences", "reset", "--bidirectional"], "reset cannot be bidirectional"),
         (["bench", "--cell", "GRUCell", "--layers", "2"], "single step"),
+        (["bench", "--cell", "GRUCell", "--sweep", "steps=1,2"], "no steps to sweep"),
+        (["bench", "--sweep", "projection=0,256"], "the projection, 256, must be smaller"),
         (["bench", "--projection", "256"], "must be smaller than the hidden size"),
         (["bench", "--cell", "GRU", "--projection", "8"], "only an LSTM has a projection"),
         (["bench", "--dtype", "float16", "--autocast", "float16"], "apply to float32"),

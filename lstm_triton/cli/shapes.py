@@ -16,21 +16,21 @@ SIZES = {
     "layers": "stacked layers",
 }
 SHAPE_OPTIONS = (*SIZES, "cell", "projection", "bidirectional", "dtype", "sequences")
+_projection = whole_number(0, LARGEST_SIZE)
 
 
 def _sweep(text: str) -> tuple[str, list[int]]:
     size, _, values = text.partition("=")
     if size not in (*SIZES, "projection"):
         raise argparse.ArgumentTypeError(f"must start with {'=, '.join(SIZES)}= or projection=, got {text!r}")
-    return size, list(dict.fromkeys(size_parser(size)(each.strip()) for each in values.split(",")))
+    parse = _projection if size == "projection" else size_parser(size)
+    return size, list(dict.fromkeys(parse(each.strip()) for each in values.split(",")))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cell", choices=CELL_NAMES, default=DEFAULT.cell, help="the module (default LSTM)")
     add_sizes(parser, **{name: (getattr(DEFAULT, name), meaning) for name, meaning in SIZES.items()})
-    parser.add_argument(
-        "--projection", type=whole_number(0, LARGEST_SIZE), default=0, metavar="N", help="an LSTM's proj_size"
-    )
+    parser.add_argument("--projection", type=_projection, default=0, metavar="N", help="an LSTM's proj_size")
     parser.add_argument("--bidirectional", action="store_true")
     parser.add_argument("--dtype", choices=DTYPE_NAMES, default=DEFAULT.dtype, help="(default float32)")
     parser.add_argument(
@@ -74,6 +74,8 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
         if not args.sweep:
             return [replace(DEFAULT, **fields)]
         size, values = args.sweep
+        if size == "steps" and replace(DEFAULT, cell=args.cell).is_cell:
+            raise UsageError(f"{args.cell} is a single step: it has no steps to sweep")
         return [replace(DEFAULT, name=f"{size}={value}", **fields | {size: value}) for value in values]
     except ValueError as error:
         raise UsageError(str(error)) from None
