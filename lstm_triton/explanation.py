@@ -7,6 +7,7 @@ from typing import Any, overload
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from .backend import fused
 from .call import Call
@@ -17,6 +18,7 @@ from .modules import FusedLayer
 from .observation import Observation, observe
 from .runtime.entry import with_batch
 from .runtime.preparation import Prepared, prepare
+from .torch_internals import has_pre_hooks
 
 
 @dataclass(frozen=True, repr=False)
@@ -108,11 +110,11 @@ def _explain_model(seen: Observation) -> ModelExplanation:
     return ModelExplanation(lines)
 
 
-def _runs_our_forward(module: nn.Module) -> bool:
-    """Not a subclass's or a wrapper's, which may take other arguments, or never call ours."""
-    return isinstance(module, FusedLayer | FusedCell) and any(
-        module.forward == MethodType(each.forward, module) for each in (FusedLayer, LSTMCell, GRUCell, RNNCell)
-    )
+def _runs_only_our_forward(module: nn.Module) -> bool:
+    """A subclass, a wrapper, a hook or a parametrization may change the call or the module, or never call ours."""
+    if not isinstance(module, FusedLayer | FusedCell) or has_pre_hooks(module) or parametrize.is_parametrized(module):
+        return False
+    return any(module.forward == MethodType(each.forward, module) for each in (FusedLayer, LSTMCell, GRUCell, RNNCell))
 
 
 @overload
@@ -122,10 +124,10 @@ def explain(module: nn.Module, *inputs: Any, **keywords: Any) -> Any: ...
 def explain(module: nn.Module, *inputs: Any, **keywords: Any) -> Explanation | ModelExplanation:
     """The path and plan that `module(*inputs, **keywords)` takes under the current settings.
 
-    For one of our layers or cells, it runs nothing. Any other module is run once, and left as it was, and the result
-    has a line for each of its recurrent layers.
+    For one of our layers or cells, without pre-hooks or parametrizations, it runs nothing. Any other module is run
+    once, and left as it was, and the result has a line for each of its recurrent layers.
     """
-    if _runs_our_forward(module):
+    if _runs_only_our_forward(module):
         return _explain_call(*_prepare_call(module, *inputs, **keywords))
     lines = _explain_model(observe(module, inputs, keywords))
     return lines[0] if isinstance(module, nn.RNNBase | nn.RNNCellBase) and len(lines) == 1 else lines

@@ -1,21 +1,19 @@
 """One forward pass of a model, watched for its recurrent calls, and then undone."""
 
-import random
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 from unittest import mock
 
-import numpy
 import torch
 from torch import Tensor, nn
 
 from .call import Call
+from .restoring import model_kept, random_state_kept
 from .runtime import preparation
 from .runtime.preparation import Prepared
 from .runtime.signatures import Options
-from .torch_internals import buffer_slots
 
 # PyTorch's settings that decide how a call runs. A model may change them around one layer.
 SETTINGS: tuple[tuple[Any, str], ...] = (
@@ -36,39 +34,6 @@ class SeenCall(NamedTuple):
 class Observation(NamedTuple):
     calls: list[SeenCall]  # that reached this package, in their order
     unreached: dict[str, bool]  # each other recurrent layer, and whether it was called
-
-
-@contextmanager
-def random_state_kept() -> Iterator[None]:
-    of_python, of_numpy = random.getstate(), numpy.random.get_state()
-    try:
-        with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
-            yield
-    finally:
-        random.setstate(of_python)
-        numpy.random.set_state(of_numpy)
-
-
-@contextmanager
-def _module_kept(module: nn.Module) -> Iterator[None]:
-    """A forward pass may update running statistics, store a state, or renormalise an embedding."""
-    attributes, buffers = dict(vars(module)), dict(buffer_slots(module).items())
-    tensors = [*buffers.values(), *(module.parameters(recurse=False) if getattr(module, "max_norm", None) else ())]
-    copies = [
-        (each, each.detach().clone())
-        for each in tensors
-        if each is not None and each.layout == torch.strided and not each.is_meta
-    ]
-    try:
-        yield
-    finally:
-        vars(module).clear()
-        vars(module).update(attributes)
-        for name, buffer in buffers.items():
-            buffer_slots(module)[name] = buffer
-        for tensor, copy in copies:
-            if not torch.equal(tensor, copy):
-                tensor.data.copy_(copy)  # unseen by autograd, which may have saved it for a backward pass to come
 
 
 def _detached(call: Call) -> Call:
@@ -123,8 +88,8 @@ def observe(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     watch = _Watch(model)
     with ExitStack() as stack:
         stack.enter_context(random_state_kept())
+        stack.enter_context(model_kept(model))
         for module in model.modules():
-            stack.enter_context(_module_kept(module))
             if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks, and never calls us
                 stack.enter_context(module.register_forward_pre_hook(watch.enter, prepend=True))
                 stack.enter_context(module.register_forward_hook(watch.leave, always_call=True))

@@ -143,6 +143,10 @@ def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def has_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
 def flatten_replaced_weights(layer: nn.RNNBase) -> None:
     """Into the one buffer that cuDNN wants, as `torch.nn`'s forward pass would."""
     layer._update_flat_weights()

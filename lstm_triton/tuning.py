@@ -17,8 +17,9 @@ from .measure.comparison import Judge
 from .measure.contenders import TORCH, Contender
 from .measure.timing import Step, time_alternately
 from .measure.workers import one_line
-from .observation import SeenCall, observe, random_state_kept
+from .observation import SeenCall, observe
 from .patching import suspended
+from .restoring import random_state_kept
 
 LEAST_GAIN = 1.03  # less than this is likely to be noise, and not worth results that differ from run to run
 

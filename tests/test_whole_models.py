@@ -7,7 +7,8 @@ import numpy
 import pytest
 import torch
 from support import DEVICE, ON_GPU, assert_identical, check, make, pack, sequence, state
-from torch import nn
+from torch import distributed, nn
+from torch.nn.utils import parametrizations, parametrize
 
 import lstm_triton
 from lstm_triton import explain, tune, tuning
@@ -107,6 +108,62 @@ def test_the_model_and_the_random_state_stay_as_they_were(inspect, device, two_p
     assert_identical(model.state_dict(), before)
     assert random_state() == drawn and model.last is model.seen is None and model.training
     assert [each.grad.sum().item() for each in model.parameters() if each.grad is not None] == [80]
+
+
+class Restless(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.codebook, self.clipped, self.replaced = (nn.Parameter(torch.ones(5)) for _ in range(3))
+        self.layer, self.head, self.extras = lstm_triton.GRU(5, 9), None, nn.ParameterDict()
+        self.register_buffer("ranges", torch.empty(0))
+
+    def forward(self, x):
+        self.codebook.data.mul_(0.9)
+        self.clipped.data = self.clipped.data.clamp(max=0.5)
+        self.replaced = nn.Parameter(self.replaced / 2)
+        self.ranges.resize_(5).fill_(1)  # as the observers of quantization do
+        self.register_buffer("cache", x)
+        self.head, self.extras["scale"] = nn.Linear(9, 2), nn.Parameter(torch.ones(1))
+        return self.head(self.layer(x)[0])
+
+
+def test_weights_that_a_forward_pass_edits_replaces_or_adds_are_undone():
+    model = Restless()
+    before, parameters = copy.deepcopy(model.state_dict()), list(map(id, model.parameters()))
+    assert explain(model, torch.randn(3, 2, 5))[0].path == "aten"
+    assert list(model.state_dict()) == list(before) and list(map(id, model.parameters())) == parameters
+    assert_identical(model.state_dict(), before)
+    assert not model.extras.keys()
+
+
+def test_explain_leaves_a_parametrized_layer_and_the_random_state_as_they_were():
+    layer, x = parametrizations.spectral_norm(lstm_triton.LSTM(5, 20), "weight_hh_l0"), torch.randn(3, 2, 5)
+    parametrize.register_parametrization(layer, "weight_ih_l0", nn.Dropout())
+    before, drawn = copy.deepcopy(layer.state_dict()), random_state()
+    assert explain(layer, x).path == "aten"
+    assert_identical(layer.state_dict(), before)
+    assert random_state() == drawn
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_explain_follows_the_hooks_that_prepare_a_layers_call():
+    layer = nn.utils.weight_norm(lstm_triton.LSTM(5, 20), "weight_hh_l0").double()  # its hook has yet to cast it
+    assert explain(layer, torch.randn(3, 2, 5).double()).precision == "float64"
+
+
+def test_a_sharded_model_keeps_the_parameters_that_an_optimizer_needs():
+    from torch.distributed.fsdp import fully_shard
+
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model, x = nn.Sequential(lstm_triton.LSTM(5, 20)), torch.randn(3, 2, 5)
+        sharded = list(fully_shard(model, mesh=distributed.init_device_mesh("cpu", (1,))).parameters())
+        assert explain(model, x)[0].path == "aten"
+        assert list(map(id, model.parameters())) == list(map(id, sharded))
+        model(x)[0].sum().backward()
+        assert all(each.grad is not None for each in sharded)
+    finally:
+        distributed.destroy_process_group()
 
 
 def test_a_scripted_part_keeps_its_statistics():
