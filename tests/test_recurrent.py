@@ -76,6 +76,18 @@ def test_heads_are_narrow_layers(precision, hidden, heads, path, kernels):
     assert lstm_triton.explain(layer, x, state).plan.grid[1] == heads
 
 
+@pytest.mark.optional
+@pytest.mark.parametrize("sms, clusters", [(6, False), (12, True), (30, False)])
+@pytest.mark.parametrize("norm", [nn.Identity(), nn.GroupNorm(3, 408)], ids=["plain", "group norm"])
+def test_wide_heads_on_a_small_device(norm, sms, clusters, few_sms):
+    def step(m, x, h):
+        return m.norm(m.w(x) + torch.einsum("bhu,hvu->bhv", h.view(-1, 3, 136), m.blocks / 4).flatten(1)).tanh()
+
+    few_sms(sms, clusters)
+    layer = layer_of(Cell(step, w=nn.Linear(FEATURES, 408), blocks=(3, 136, 136), norm=norm), reverse=True)
+    check(layer, "tf32", *inputs(1, 408, 2, 11), lengths=torch.arange(11) % 3)
+
+
 def test_slstm_is_its_equations_without_the_stabiliser():
     cell, x = cells.SLSTM(FEATURES, 12, heads=3).double(), torch.randn(6, 2, FEATURES).double()
     h = c = n = torch.zeros(2, 3, 4).double()

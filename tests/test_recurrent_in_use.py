@@ -168,13 +168,14 @@ def test_no_tensor_outlives_its_layer_or_its_call(kernels):
     assert references[1]() is None
 
 
-def test_a_kernel_that_fails_to_compile_leaves_the_loop(auto, monkeypatch):
+@pytest.mark.parametrize("failing, path", [("_loops", "reference"), ("Passes.backward", "resident")])
+def test_a_kernel_that_fails_leaves_the_loop(failing, path, auto, monkeypatch):
     def fail(*arguments):
         raise KernelError("no compiler")
 
-    monkeypatch.setattr("lstm_triton.kernels.traced.passes._loops", fail)
+    monkeypatch.setattr(f"lstm_triton.kernels.traced.passes.{failing}", fail)
     with pytest.warns(RuntimeWarning, match="no compiler"):
-        check(layer_norm_gru(), "tf32", *inputs(), path="reference")
+        check(layer_norm_gru(), "tf32", *inputs(), path=path)
 
 
 @pytest.mark.optional

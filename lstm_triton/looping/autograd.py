@@ -1,13 +1,15 @@
 """Running a fused cell: the work outside the loop, and then one autograd node around the kernels."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..call import FULL, Sequences
+from ..call import FULL, KernelError, Sequences
 from ..kernels import device as kernel_device
+from ..runtime import settings
 from ..runtime.routing import PLAIN_TYPES
 from ..torch_internals import (
     any_autocast_enabled,
@@ -72,13 +74,18 @@ class TracedRecurrence(torch.autograd.Function):
         cell, (floats, operands, lengths, reset, *rest) = ctx.cell, ctx.saved_tensors
         first_origin, present = len(rest) - len(cell.origins), [each for each in upstream if each is not None]
         sequences = FULL if lengths is None and reset is None else Sequences(lengths=lengths, reset=reset)
-        if torch.is_grad_enabled() or transforms_active() or any(map(is_legacy_batched, present)):
-            return None, *[None] * cell.count, *_differentiate_again(cell, rest[first_origin:], sequences, upstream)
-        is_seen = torch.compiler.is_compiling() or dispatch_modes() or not PLAIN_TYPES.issuperset(map(type, present))
-        passes = operators.AsOperators(cell.key) if is_seen else cell.passes
-        needs = ctx.needs_input_grad[1 : 1 + cell.count]
-        found = passes.backward(ctx.steps, rest[:first_origin], (floats, operands), sequences, upstream, needs)
-        return None, *found, *[None] * len(cell.origins)
+        if not (torch.is_grad_enabled() or transforms_active() or any(map(is_legacy_batched, present))):
+            is_seen = torch.compiler.is_compiling() or dispatch_modes() or set(map(type, present)) - PLAIN_TYPES
+            passes = operators.AsOperators(cell.key) if is_seen else cell.passes
+            needs = ctx.needs_input_grad[1 : 1 + cell.count]
+            try:
+                found = passes.backward(ctx.steps, rest[:first_origin], (floats, operands), sequences, upstream, needs)
+                return None, *found, *[None] * len(cell.origins)
+            except KernelError as error:
+                if settings.backend == "triton":
+                    raise
+                warnings.warn(f"lstm_triton runs a backward pass in a Python loop: {error}", RuntimeWarning, 1)
+        return None, *[None] * cell.count, *_differentiate_again(cell, rest[first_origin:], sequences, upstream)
 
 
 _apply = bare_apply(TracedRecurrence)
