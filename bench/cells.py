@@ -10,6 +10,7 @@ import torch
 
 import lstm_triton
 from lstm_triton import cells
+from lstm_triton.kernels.plan import Resident
 from lstm_triton.measure import accuracy, timing
 
 from . import host, progress, rows
@@ -103,8 +104,14 @@ def _host_microseconds(case: Case) -> float:
     return 1e6 * min(timing.seconds_for(step, torch.device("cpu"), host.CALLS) for _ in range(10))
 
 
+def _cycles(kernel: Any, how: Any) -> str:
+    """The model knows no streamed phases, and no wait for a sum between blocks."""
+    if not isinstance(tiling := how.plan.tiling, Resident) or (tiling.blocks > 1 and "sum_units" in how.source):
+        return "not modelled"
+    return f"{estimate(kernel, tiling.tiles).cycles:,.0f} cycles"
+
+
 def model(cases: list[Case]) -> None:
-    """The model knows no wait for a sum between blocks, and no streamed phases."""
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # nothing fills the buffers, and denormals are slow
     with dry_run():
@@ -115,10 +122,9 @@ def model(cases: list[Case]) -> None:
                 training_step(module, arguments)()
             line = f"{case.name:<26}first call {time.perf_counter() - started:4.1f} s"
             print(line + (f", host {_host_microseconds(case):.0f} us" if case.shape == "small" else ""))
-            tiling: Any = getattr(lstm_triton.explain(module, *arguments).plan, "tiling", None)
+            how = lstm_triton.explain(module, *arguments)
             for kernel in dict.fromkeys(each for each in kernels if each.name.startswith(("resident", "streamed"))):
-                cycles = f"{estimate(kernel, tiling.tiles).cycles:,.0f} cycles" if hasattr(tiling, "tiles") else ""
-                print(f"  {kernel.name:<20}{cycles:<15}{resources(kernel)}", flush=True)
+                print(f"  {kernel.name:<20}{_cycles(kernel, how):<15}{resources(kernel)}", flush=True)
 
 
 def main() -> None:
