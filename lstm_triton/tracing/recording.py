@@ -139,7 +139,7 @@ class Recorder(DispatchMode):
         def cut(start: int, width: int, other: Tensor) -> Tensor:
             return other if other.shape[-1:] != args[0].shape[-1:] else other.narrow(-1, start, width)
 
-        rests = [replace_each(Tensor, partial(cut, *at), args[1:]) for _, *at in parts]
+        rests = [replace_each(Tensor, partial(cut, start, width), args[1:]) for _, start, width in parts]
         pieces = [
             function(part.to(args[0].dtype), *rest, **kwargs) for (part, *_), rest in zip(parts, rests, strict=True)
         ]
@@ -228,6 +228,7 @@ def record(
     _forbid_custom_gradients([output, *new_states], own)
     values = [value for group in given for _, value in group]
     results = [recorder.value_of(each) for each in (output, *new_states)]
+    recorder.known.clear()  # the fake graph holds the parameters' accumulators, and they remember the current stream
     for value in in_order(results, lambda each: each.operands):  # only now: autograd reads views for its own ends
         if value.fault or value.name == "as_strided":
             raise Obstacle(value.fault or f"{value.operator} is not fused")
