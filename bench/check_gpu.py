@@ -18,7 +18,7 @@ SANITIZED = [
     "tests/test_kernels.py",
     "tests/test_sequences.py",
     "-k",
-    "test_plans_in or too_small or test_reset or test_packed or large_calls",
+    "test_plans_in or too_small or test_reset or test_packed or large_calls or grouped",
 ]
 LOSS_GAP = 0.03  # of the loss: runs that differ only in rounding drift apart by about 1%
 

@@ -15,6 +15,7 @@ from .addresses import address, addresses, all_dense, dense, dense_sequences, fu
 from .buffers import between_layers, empty_like_rows
 from .forward_pass import NO_SEQUENCES
 from .products import large
+from .products.launcher import RunProducts
 from .stack import Layer, Stack
 
 _bytes_of = attrgetter("nbytes")
@@ -80,7 +81,7 @@ def backward(stack: Stack, call: Call, y: Any, kept: Sequence[Any], upstream: Up
                 unprojected=layer.saved_tensor(saved, "unprojected", rows),
                 d_projection=d_projection,
             )
-            _large_gradients(layer, call, stream, d_pre, given, operands, weights, d_weights, dx)
+            _large_gradients(layer, call, schedule.run_products, stream, d_pre, given, operands, weights, d_weights, dx)
         if small_rows or vector_words or to_clear:
             sizes = (small_rows, batch, schedule.vector_rows, layer.features)
             first_state_at = initial_at[0] and initial_at[0] + index * batch * stack.state_strides[0]
@@ -105,6 +106,7 @@ def _empty_gradients(call: Call, needs: Needs) -> Downstream:
 def _large_gradients(
     layer: Layer,
     call: Call,
+    run: RunProducts,
     stream: int,
     d_pre: Tensor,
     x: Tensor,
@@ -134,6 +136,6 @@ def _large_gradients(
     if dx is not None:
         products.append(large.input_gradient(s, rows, d_pre, layer.own(weights).w_ih, writable(dx)))
     if products:
-        layer.products.run(products, stream)
+        run(products, stream)
     for target, wide in narrowed:
         target.copy_(wide)

@@ -71,7 +71,9 @@ def forward(stack: Stack, call: Call) -> tuple[Result, list[Tensor | None]]:
         small_rows = rows if rows <= products.most_rows else 0
         if not small_rows:
             w_ih = layer.own(weights).w_ih
-            products.run(large.projections(layer.signature, rows, layer.time_major(x), w_ih, projected), stream)
+            schedule.run_products(
+                large.projections(layer.signature, rows, layer.time_major(x), w_ih, projected), stream
+            )
         if small_rows or cleared:
             arguments = (small_rows, batch, layer.features, source, own_weights, projected_at, scratch_at, cleared)
             products.project_kernel.launch(products.project_grid(small_rows, cleared), stream, arguments)

@@ -12,22 +12,21 @@ from ..call import Signature
 from ..definitions.cell import Weights
 from . import device
 from .buffers import output_buffers, reads_output, saved_buffers, saved_offsets, saved_row_bytes
-from .plan import Resident, Streamed, groups_products, tile_count
-from .products.grouped_launcher import GroupedProducts
-from .products.launcher import Products
+from .plan import Resident, Streamed, tile_count
+from .products.launcher import Products, RunProducts, runner_of_lists
 from .resident.launcher import ResidentLoops
 from .step.arguments import Types
 from .streamed.launcher import StreamedLoops
 
 
 class Layer:
-    def __init__(self, types: Types, index: int, grouped: GroupedProducts | None) -> None:
+    def __init__(self, types: Types, index: int) -> None:
         stack = types.signature
         self.index, self.signature = index, stack.of_layer(index)
         self.features = self.signature.features
         self.takes_batch_first = stack.batch_first and index == 0
         self.gives_batch_first = stack.batch_first and index == stack.layers - 1
-        self.products, self.saved_offsets = Products(types, self.signature, grouped), saved_offsets(stack)[index]
+        self.products, self.saved_offsets = Products(types, self.signature), saved_offsets(stack)[index]
         self.saved_buffers, names = saved_buffers(self.signature), stack.weight_names
         start, end = (each * stack.directions * len(names) for each in (index, index + 1))
         fields = [slice(start + names.index(name), end, len(names)) if name in names else 0 for name in Weights._fields]
@@ -70,6 +69,7 @@ class Schedule(NamedTuple):
     backward_scratch: Scratch
     vector_rows: int  # of `Gradients.vectors`
     vector_words: int
+    run_products: RunProducts  # of a large call
 
 
 class Stack:
@@ -77,9 +77,7 @@ class Stack:
 
     def __init__(self, signature: Signature, driver: Any) -> None:
         s, self.types = signature, Types(signature)
-        limits = device.limits_of(s.device)
-        grouped = GroupedProducts(limits.sms) if groups_products(s, limits) else None
-        self.layers = [Layer(self.types, index, grouped) for index in range(s.layers)]
+        self.layers = [Layer(self.types, index) for index in range(s.layers)]
         self.outputs, self.saved_row_bytes, self.reads_output = output_buffers(s), saved_row_bytes(s), reads_output(s)
         self.alignment, self.input_vector = self.types.alignment, self.types.input_vector
         self.output_row, units = s.directions * s.width, s.directions * s.hidden
@@ -101,4 +99,5 @@ class Stack:
         forward, backward = (Scratch(*loops.scratch_words(plan, batch, is_backward)) for is_backward in (False, True))
         single_step = (tile_count(loops.tiling, s.hidden, batch), s.directions) if plan.single_step else None
         vectors = (rows := loops.vector_rows(plan, batch)), rows * self.types.vector_row
-        return Schedule(loops, plan.grid, single_step, s.state_shapes(batch), forward, backward, *vectors)
+        sizes = (s.state_shapes(batch), forward, backward, *vectors)
+        return Schedule(loops, plan.grid, single_step, *sizes, runner_of_lists(s, plan))

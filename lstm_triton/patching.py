@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from threading import Lock
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -93,6 +93,10 @@ _lock = Lock()
 
 
 class _Patch(AbstractContextManager[None]):
+    def __call__(self, function: object) -> NoReturn:
+        self.__exit__()
+        raise TypeError("patch() takes effect at once, so it cannot decorate a function: use `with patch():` inside it")
+
     def __enter__(self) -> None:
         with _lock:
             if not _open_patches:

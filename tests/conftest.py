@@ -90,13 +90,14 @@ def shared_plan(few_sms, monkeypatch):
         few_sms(sms, clusters=in_cluster)
         tiling = partial(resident.shared_tiling, units=units, tiles=tiles, in_cluster=in_cluster)
         monkeypatch.setattr(resident, "_shared_tilings", lambda cell, hidden, limits: [tiling(cell, hidden)])
+        monkeypatch.setattr(resident, "_has_run_on_a_gpu", lambda plan: True)
 
     return choose
 
 
 @pytest.fixture
 def large_products(kernels, monkeypatch):
-    """Runs the products of even the smallest call as those of a large one: grouped, or on cuBLAS."""
+    """Runs the products of even the smallest call as those of a large one."""
     monkeypatch.setattr("lstm_triton.kernels.products.launcher.most_rows_of_small_call", lambda signature: 0)
 
 

@@ -11,7 +11,6 @@ from bench.dry_run import dry_run, recorded_launches
 from bench.loop_model import estimate
 from bench.sass import resources
 from lstm_triton.backend import fused
-from lstm_triton.kernels.products.launcher import Products
 from lstm_triton.measure.accuracy import evaluate, rnn_tf32
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="a process with a GPU compiles for that one")
@@ -27,8 +26,7 @@ def architecture(request, kernels, simulator):
 
 def compiled(kind, hidden, batch, precision="tf32", steps=2, extras=None, **options):
     """The time loops, forward and backward, for the active driver's architecture."""
-    # The products take as long again to compile.
-    with mock.patch("lstm_triton.kernels.products.launcher.Kernel"), mock.patch.object(Products, "run"):
+    with mock.patch("lstm_triton.kernels.products.launcher.Kernel"):  # the products take as long again to compile
         found = everything_compiled(kind, hidden, batch, precision, steps, extras, **options)
     fused.forget()
     return found

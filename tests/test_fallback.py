@@ -54,7 +54,6 @@ def break_cublas(monkeypatch):
         raise OSError("libcublas.so: cannot open shared object file")
 
     monkeypatch.setattr("lstm_triton.kernels.products.launcher.most_rows_of_small_call", lambda signature: 0)
-    monkeypatch.setattr("lstm_triton.kernels.stack.groups_products", lambda signature, limits: False)
     monkeypatch.setattr("lstm_triton.kernels.products.cublas.load_library", refuse)
     return "libcublas"
 

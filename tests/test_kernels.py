@@ -22,7 +22,10 @@ from support import (
 )
 
 import lstm_triton
+from bench.variants import forced
 from lstm_triton.explanation import prepare_call
+from lstm_triton.kernels.candidates import candidate_plans
+from lstm_triton.kernels.device import limits_of
 from lstm_triton.kernels.plan import step_products
 from lstm_triton.measure.accuracy import TOLERANCES, evaluate, evaluate_in_float64, rnn_tf32
 
@@ -242,6 +245,19 @@ def test_the_products_of_large_calls(kind, precision, hidden, form, large_produc
         x[torch.arange(4)[:, None] >= lengths] = torch.nan
     extras = {"lengths": lengths} if form == "lengths" else {}
     check(module, precision, pack(module, x, lengths) if form == "packed" else x, state(module, 3), **extras)
+
+
+@pytest.mark.parametrize("kind, hidden, features, batch", [("lstm", 36, 132, 150), ("gru", 21, 5, 3)])
+def test_grouped_products(kind, hidden, features, batch, large_products, all_launches):
+    """The first has several tiles each way and shares its depth. The second has no aligned row."""
+    module = make(kind, hidden, features=features, bidirectional=True)
+    x = sequence(module, 4, batch)
+    signature = prepare_call(module, x)[1].signature
+    if not (plan := candidate_plans(signature, batch, limits_of(x.device)).get("grouped products")):
+        pytest.skip("needs Hopper")
+    with forced(plan):
+        check(module, "tf32", x, state(module, batch))
+    assert all_launches.count("grouped_products") == 2 and ("add_parts" in all_launches) == (batch > 100)
 
 
 def test_streamed_tiles_of_32_samples(few_sms):

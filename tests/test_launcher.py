@@ -10,19 +10,22 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 import lstm_triton
+from lstm_triton.backend import fused
+from lstm_triton.kernels.plan import resident
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU every test uses the real launcher")
 
 CASES = {  # class, width, shape of the input, float32 precision
     "narrow": (lstm_triton.LSTM, 20, (3, 2, 5), "tf32"),
-    "cluster": (lstm_triton.LSTM, 130, (3, 2, 5), "tf32"),
-    "exact": (lstm_triton.LSTM, 40, (3, 2, 5), "ieee"),
+    "wide": (lstm_triton.LSTM, 130, (3, 2, 5), "tf32"),
+    "exact": (lstm_triton.LSTM, 20, (3, 2, 5), "ieee"),
     "cell": (lstm_triton.LSTMCell, 20, (2, 5), "ieee"),
 }
 TOLERANCES = {"tf32": 2e-3, "ieee": 2e-5}
@@ -57,6 +60,11 @@ def main(folder):
     for case in CASES:
         driver.launched.clear()
         found[case] = {"errors": errors_in_training(case), "launched": [each._asdict() for each in driver.launched]}
+    with mock.patch.object(resident, "_has_run_on_a_gpu", lambda plan: plan.tiling.in_cluster):
+        driver.launched.clear()
+        fused.forget()
+        found["cluster"] = {"errors": errors_in_training("wide"), "sizes": [each.cluster for each in driver.launched]}
+    fused.forget()
     driver.cooperative_blocks = 1
     try:
         errors_in_training("exact")
@@ -83,12 +91,12 @@ def test_training_is_right_with_backward_on_a_second_thread(report, case):
 
 
 def test_blocks_that_wait_for_each_other_ask_for_a_cooperative_launch_in_both_passes(report):
-    threads = {each["thread"] for each in report["exact"]["launched"] if each["cooperative"]}
+    threads = {each["thread"] for each in report["wide"]["launched"] if each["cooperative"]}
     assert threads == {"MainThread", "backward_0"}
 
 
 def test_a_cluster_is_launched_as_one(report):
-    assert [each["cluster"] > 1 for each in report["cluster"]["launched"]].count(True) == 2
+    assert report["cluster"]["sizes"].count(5) == 2 and max(report["cluster"]["errors"]) < TOLERANCES["tf32"]
 
 
 def test_a_refused_cooperative_launch_is_named(report):

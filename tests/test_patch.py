@@ -138,3 +138,10 @@ def test_dynamo_compiles_stock_modules_during_a_patch_and_after_it(launches):
     torch.testing.assert_close(got, lstm(x), atol=2e-3, rtol=0)
     torch.compile(cell, backend=record, fullgraph=True)(torch.randn(3, 5))
     assert launches == LOOPS[:1] and "stack_forward" in graphs[0] and "gru_cell" in graphs[1]
+
+
+def test_as_a_decorator_it_is_refused_and_leaves_nothing_patched():
+    stock = torch.lstm
+    with pytest.raises(TypeError, match="cannot decorate"):
+        lstm_triton.patch()(lambda: None)
+    assert torch.lstm is stock

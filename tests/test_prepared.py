@@ -182,8 +182,7 @@ def test_no_tensor_is_kept_alive(packed):
 
 @pytest.mark.parametrize("hidden, each_layer, besides", [(20, 4, 0), (136, 4, 1)])
 @pytest.mark.parametrize("options", [{}, {"num_layers": 3, "bidirectional": True, "batch_first": True}])
-def test_a_layer_takes_at_most_five_launches(hidden, each_layer, besides, options, all_launches, few_sms):
-    few_sms(20)  # and no clusters, which have no mailboxes to clear
+def test_a_layer_takes_at_most_five_launches(hidden, each_layer, besides, options, all_launches):
     module = make("lstm", hidden, **options)
     x, hx = sequence(module, 2, 3).requires_grad_(), state(module, 3)
     upstream = randn(module, *x.shape[:2], hidden * (1 + module.bidirectional))

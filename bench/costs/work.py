@@ -13,7 +13,7 @@ from lstm_triton.call import Signature
 from lstm_triton.explanation import prepare_call
 from lstm_triton.kernels.device import plan_for
 from lstm_triton.kernels.plan import Plan
-from lstm_triton.kernels.products.launcher import Products
+from lstm_triton.kernels.products import cublas
 from lstm_triton.kernels.products.product import Product
 from lstm_triton.kernels.triton_internals import Kernel
 from lstm_triton.measure.contenders import OURS, contenders
@@ -33,7 +33,7 @@ class Launch(NamedTuple):
 
 
 class Matmul(NamedTuple):
-    """One of a large call's, on cuBLAS or the grouped kernel."""
+    """One of cuBLAS's."""
 
     height: int
     depth: int
@@ -56,20 +56,18 @@ class Work(NamedTuple):
 
 @contextmanager
 def _recording() -> Iterator[tuple[list[Launch], list[Matmul]]]:
-    launches, matmuls = [], []
+    launches: list[Launch] = []
+    matmuls: list[Matmul] = []
 
     def launch(kernel: Kernel, grid: tuple[int, int], stream: int, arguments: tuple[Any, ...]) -> None:
         named = dict(zip(kernel.compiled.src.fn.arg_names, arguments, strict=False))  # the constants come last
         launches.append(Launch(kernel.compiled, grid, named))
 
-    def run(layer: Products, products: Sequence[Product], stream: int) -> None:
-        s = layer.types.signature
+    def run(products: Sequence[Product], dtype: torch.dtype, exact: bool) -> None:
         for each in products:
-            matmuls.extend(
-                Matmul(each.height, term.depth, each.width, s.dtype.itemsize, s.exact) for term in each.terms
-            )
+            matmuls.extend(Matmul(each.height, term.depth, each.width, dtype.itemsize, exact) for term in each.terms)
 
-    with mock.patch.object(Kernel, "launch", launch), mock.patch.object(Products, "run", run):
+    with mock.patch.object(Kernel, "launch", launch), mock.patch.object(cublas, "run", run):
         yield launches, matmuls
 
 

@@ -1,7 +1,5 @@
 """From a shape and a device to a way of running it. Pure arithmetic: nothing is timed, and Triton is not needed."""
 
-import torch
-
 from ...call import Signature
 from .resident import CHUNK, WIDEST, best_resident_plan
 from .sizes import Limits, Plan, Product, Resident, Streamed, cdiv
@@ -32,11 +30,6 @@ def make_plan(signature: Signature, batch: int, limits: Limits) -> Plan:
     else:
         reason = f"W_hh does not fit in the registers and shared memory of {limits.sms} SMs"
     return best_streamed_plan(s, batch, limits.sms, reason)
-
-
-def groups_products(signature: Signature, limits: Limits) -> bool:
-    """Whether a large call's products go to the grouped kernel, and not to cuBLAS."""
-    return limits.is_hopper and signature.dtype == torch.float32 and not signature.exact
 
 
 def most_rows_of_small_call(signature: Signature) -> int:

@@ -50,8 +50,8 @@ def shared_tiling(cell: Cell, hidden: int, units: int, tiles: int, in_cluster: b
         splits=CHUNK // units,
         in_cluster=in_cluster,
         parked=0 if fits else pieces - WEIGHT_REGISTERS_BESIDE_PARKED // piece_registers,
-        early=tiles > 1 and not in_cluster,
-        loads_first=tiles > 1 or not in_cluster,
+        peeks="before the product" if tiles > 1 and not in_cluster else "",
+        loads_first=tiles > 1,
         ahead=3 if tiles == 1 and in_cluster else 0,
     )
 
@@ -103,6 +103,7 @@ def shared_plans(cell: Cell, hidden: int, batch: int, directions: int, limits: L
 
 
 def step_nanoseconds(plan: Plan, cell: Cell, batch: int, directions: int, limits: Limits) -> float:
+    """An estimate, for ranking the plans of a layer that several blocks share."""
     t = plan.tiling
     assert isinstance(t, Resident)
     kilobytes = t.units * t.chunk * 2 / 1024
@@ -117,8 +118,14 @@ def step_nanoseconds(plan: Plan, cell: Cell, batch: int, directions: int, limits
     return in_turn * _rounds(t, batch, plan.groups) * t.tiles * turn
 
 
+def _has_run_on_a_gpu(plan: Plan) -> bool:
+    """Clusters and parked weights have not. They are left to `tune` and the sweep, which check what they time."""
+    assert isinstance(plan.tiling, Resident)
+    return not (plan.tiling.in_cluster or plan.tiling.parked)
+
+
 def best_resident_plan(cell: Cell, hidden: int, batch: int, directions: int, limits: Limits) -> Plan | None:
     if hidden <= CHUNK:
         return _best_in_one_block(cell, hidden, batch, directions, limits.sms)
-    plans = shared_plans(cell, hidden, batch, directions, limits)
+    plans = filter(_has_run_on_a_gpu, shared_plans(cell, hidden, batch, directions, limits))
     return min(plans, key=lambda plan: step_nanoseconds(plan, cell, batch, directions, limits), default=None)

@@ -25,12 +25,13 @@ class Resident(NamedTuple):
     warps: int
     splits: int = 1  # warps that share a forward dot product
     directions_in_turn: bool = False  # the device holds only one at a time
-    early: bool = False  # a block starts reading the next tile's message before it works on this one
+    # When a block starts to read the next tile's mailbox: "before the product" of this tile, "after the product", or
+    # with "" not until that tile's turn.
+    peeks: str = ""
     ahead: int = 3  # steps between the prefetch of a row and its use: enough to cover a read from HBM
     in_cluster: bool = False  # the blocks write into each other's shared memory
     parked: int = 0  # pieces of W_hh, each [units, chunk], that a block keeps in shared memory
-    loads_first: bool = False
-    probe: int = 0
+    loads_first: bool = False  # the next turn's rows are loaded before the product, and not after the send
 
     @property
     def uses_mailboxes(self) -> bool:
@@ -70,6 +71,7 @@ class Plan(NamedTuple):
     grid: tuple[int, int]  # the second is the number of directions that run at once
     reason: str
     single_step: bool = False  # forward is one launch that also projects the input
+    grouped: bool = False  # a large call's products go to the grouped kernel, and not to cuBLAS
 
     @property
     def groups(self) -> int:

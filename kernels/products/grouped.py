@@ -123,8 +123,8 @@ def _add_term(
     total: gl.tensor, left: Reader, right: Reader, buffers: gl.tuple, ALONG_DEPTH: gl.constexpr, TILING: gl.constexpr
 ) -> gl.tensor:
     """ALONG_DEPTH has a bit for each operand."""
-    loaded = ()
-    for piece in gl.static_range(TILING.ahead):
+    loaded = (_load(left, 0), _load(right, 0))
+    for piece in gl.static_range(1, TILING.ahead):
         loaded += (_load(left, piece), _load(right, piece))
     running = hopper.warpgroup_mma_init(total)
     # Without the maximum, ptxas allows for a loop that never runs, and then waits after each instruction.

@@ -1,14 +1,17 @@
-"""A layer's products: the kernels of `small.py` with their grids, and what runs a large call's list."""
+"""A layer's products: the kernels of `small.py` with their grids, and the choice of what runs a large call's list."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from typing import Any
+
+import torch
 
 from ...call import Sequences, Signature
 from ...definitions.cell import Weights
-from ..plan import cdiv, most_rows_of_small_call
+from ..device import limits_of
+from ..plan import Plan, cdiv, most_rows_of_small_call
 from ..step.arguments import Types
-from ..triton_internals import INT32, Kernel, Pointer
+from ..triton_internals import INT32, Kernel, Pointer, active_driver
 from . import cublas, small
 from .grouped_launcher import GroupedProducts
 from .product import Product
@@ -16,6 +19,20 @@ from .product import Product
 ROWS, COLUMNS, CLEARED_AT_ONCE = small.ROWS.value, small.COLUMNS.value, small.CLEARED_AT_ONCE.value
 WARPS = 4
 CLEARING_BLOCKS = 512  # enough to reach the memory's bandwidth
+
+
+RunProducts = Callable[[Sequence[Product], int], None]  # on that stream
+
+
+@cache
+def _grouped_on(device: torch.device, driver: Any) -> GroupedProducts:
+    return GroupedProducts(limits_of(device).sms)
+
+
+def runner_of_lists(signature: Signature, plan: Plan) -> RunProducts:
+    if plan.grouped:
+        return _grouped_on(signature.device, active_driver()).run
+    return lambda products, stream: cublas.run(products, signature.dtype, signature.exact)
 
 
 def _nulls(types: Any) -> Any:
@@ -27,9 +44,9 @@ def _clearing_blocks(words: int) -> int:
 
 
 class Products:
-    def __init__(self, types: Types, signature: Signature, grouped: GroupedProducts | None) -> None:
+    def __init__(self, types: Types, signature: Signature) -> None:
         """`types` are the whole stack's, so that its layers share their kernels. `signature` is this layer's."""
-        s, t, self.types, self.grouped = signature, types, types, grouped
+        s, t, self.types = signature, types, types
         self.most_rows, self.directions, self.jobs = most_rows_of_small_call(s), s.directions, small.JOBS * s.directions
         self.gate_tiles, self.feature_tiles = cdiv(s.cell.gates * s.hidden, COLUMNS), cdiv(s.features, COLUMNS)
         self.weight_tiles = s.cell.gates * cdiv(s.hidden, ROWS) * max(self.feature_tiles, cdiv(s.width, COLUMNS))
@@ -61,13 +78,6 @@ class Products:
         if not rows:
             return max(self.gate_tiles, _clearing_blocks(cleared)), self.jobs
         return max(self.weight_tiles, (rows + ROWS - 1) // ROWS * self.feature_tiles), self.jobs
-
-    def run(self, products: Sequence[Product], stream: int) -> None:
-        s = self.types.signature
-        if self.grouped:
-            self.grouped.run(products, stream)
-        else:
-            cublas.run(products, s.dtype, s.exact)
 
     def clear(self, stream: int, scratch: int, words: int) -> None:
         """For the first time loop of a backward pass, which no other launch comes before."""

@@ -118,7 +118,7 @@ class Passes:
         inputs, results = tensors[0], self.empty_results(tensors[0], steps)
         if self.description.features:
             inputs = inputs.new_empty(rows, self.products.projected)
-            self.products.run([self.products.projection(rows, tensors[0], tensors[1], inputs)], rows, stream)
+            self.products.run([self.products.projection(rows, tensors[0], tensors[1], inputs)])
         self._launch(
             *(False, inputs, stream, steps, sequences),
             weights=at[self.first_weight : self.first_state],
@@ -198,7 +198,7 @@ class Passes:
             products.append(self.products.projection_gradient(rows, d_columns, reread[0], found[1]))
         if d.features and found[0] is not None:
             products.append(self.products.input_gradient(rows, d_columns, reread[1], found[0]))
-        self.products.run(products, rows, stream)
+        self.products.run(products)
         if d.inputs and not d.features:
             found.insert(0, d_columns.unflatten(2, (d.heads, -1))[..., : d.inputs * d.hidden].flatten(2))
         for vector, first, count in zip(reread[first_vector:], f.first_of_vectors, d.vector_counts, strict=True):

@@ -1,19 +1,11 @@
 """A traced cell's products over all rows at once: its input's projection, and the gradients of its matrices."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
 
-from ..device import limits_of
-from ..plan import groups_products, most_rows_of_small_call
 from ..products import cublas
-from ..products.grouped_launcher import GroupedProducts
 from ..products.product import Product, Term, Transposed, matrix
-from .description import Description, Formulas, as_signature
-
-MOST_IN_A_GROUP = 6  # the grouped kernel is compiled for their number
-_grouped = cache(lambda device, sms: GroupedProducts(sms))
+from .description import Description, Formulas
 
 
 class TracedProducts:
@@ -21,17 +13,11 @@ class TracedProducts:
 
     def __init__(self, description: Description, formulas: Formulas) -> None:
         d, self.description, self.formulas = description, description, formulas
-        signature, limits = as_signature(d, d.gates or (1,), 1), limits_of(d.device)
-        self.grouped = _grouped(d.device, limits.sms) if groups_products(signature, limits) else None
-        self.most_small_rows = most_rows_of_small_call(signature)
         self.projected, self.stride = (count * d.heads * d.hidden for count in (d.inputs, formulas.gradient_columns))
         self.weight_dtype = d.dtype if d.weight_dtype == d.dtype else torch.float32  # of the gradient
 
-    def run(self, products: list[Product], rows: int, stream: int) -> None:
-        if self.grouped and rows > self.most_small_rows and 0 < len(products) <= MOST_IN_A_GROUP:
-            self.grouped.run(products, stream)
-        else:
-            cublas.run(products, self.description.dtype, self.description.exact)
+    def run(self, products: list[Product]) -> None:
+        cublas.run(products, self.description.dtype, self.description.exact)
 
     def projection(self, rows: int, x: Tensor, weight: Tensor, out: Tensor) -> Product:
         features = self.description.features

@@ -118,7 +118,7 @@ def resident_backward(
             for n in gl.static_range(TILES):
                 for chunk in gl.static_range(TILING.chunks):
                     LINK.send_dh(link, nothing, chunk, n, message, TILING)
-            if TILING.early:
+            if TILING.peeks != "":
                 peeked = LINK.peek(link, 0, message, True, TILING)
             opening, at_opening = at_turn(0, needed, tiles, used, sequences, steps, batch, True, FORM, TILING)
             first_fetched = fetch(opening, at_opening, sequences, saved, gradients, FORM)
@@ -135,7 +135,7 @@ def resident_backward(
                 # The activations do not depend on dh, so the call below reuses this one's. A sum may be sent only once.
                 if TILES == 1 and FORM.exchanged == 0:
                     before_waiting(step_backward(fetched, vectors, d_states[0], tile, place, sequences, FORM)[0])
-                if not TILING.early:
+                if TILING.peeks == "":
                     peeked = LINK.peek(link, k, message + done, True, TILING)
                 d_after = add_to(d_states[0], 0, LINK.receive_dh(link, k, message + done, peeked, cell, TILING))
                 d_pre, d_peep, d_state = step_backward(fetched, vectors, d_after, tile, place, sequences, FORM)
@@ -143,19 +143,16 @@ def resident_backward(
                 if sequences.reset is not None:
                     recurrent = keep_where(~place.reset, recurrent)
                 shared = _share(recurrent, w_unscale, (operands, factors), FORM, TILING)
-                if TILING.early and TILING.probe & 4:
-                    peeked = LINK.peek(link, (turn + 1) % TILES, message + (turn + 1) // TILES, True, TILING)
                 if TILING.loads_first:
                     waiting = start_fetch(coming, at_coming, sequences, saved, gradients, FORM)
-                if TILING.early and not TILING.probe & 12:
+                if TILING.peeks == "before the product":
                     peeked = LINK.peek(link, (turn + 1) % TILES, message + (turn + 1) // TILES, True, TILING)
                 _multiply_and_send(shared, held, link, k, message + done + 1, FORM, TILING, LINK)
-                if TILING.probe & 8:
+                if TILING.peeks == "after the product":
                     peeked = LINK.peek(link, (turn + 1) % TILES, message + (turn + 1) // TILES, True, TILING)
-                if not TILING.loads_first and not TILING.probe & 1:
+                if not TILING.loads_first:
                     waiting = start_fetch(coming, at_coming, sequences, saved, gradients, FORM)
-                if not TILING.probe & 2:
-                    store_pre_gradients(d_pre, tile, place, gradients, FORM)
+                store_pre_gradients(d_pre, tile, place, gradients, FORM)
                 if TILING.ahead > 0:
                     soon = turn + (1 + TILING.ahead) * TILES
                     at_soon = at_turn(soon, needed, tiles, used, sequences, steps, batch, True, FORM, TILING)[1]

@@ -90,7 +90,7 @@ def resident_forward(
             states = [load_state(initial, each, batch, sequences.order, FORM) for each in tiles]
             for n in gl.static_range(TILES):
                 LINK.send_h(link, states[n][0], n, message, FORM, TILING)
-            if TILING.early:
+            if TILING.peeks != "":
                 peeked = LINK.peek(link, 0, message, False, TILING)
             opening, at_opening = at_turn(0, needed, tiles, used, sequences, steps, batch, False, FORM, TILING)
             first_x = load_input(projected, opening, at_opening, FORM)
@@ -103,24 +103,21 @@ def resident_forward(
                 coming, at_coming = at_turn(turn + 1, needed, tiles, used, sequences, steps, batch, False, FORM, TILING)
                 if TILING.in_cluster or reads_directly(TILING):
                     barrier()  # the last turn's partial sums have been read: better to learn that before the wait
-                if not TILING.early:
+                if TILING.peeks == "":
                     peeked = LINK.peek(link, k, message + step, False, TILING)
                 h, from_input = LINK.receive_h(link, k, message + step, peeked, FORM, TILING), take_up(x, first_x)
                 if TILING.loads_first:  # after the barrier, which would wait for these loads to be issued
-                    if TILING.early and TILING.probe & 4:
-                        peeked = LINK.peek(link, (turn + 1) % TILES, message + (turn + 1) // TILES, False, TILING)
                     x = set_aside(load_input(projected, coming, at_coming, FORM))
-                if TILING.early and not TILING.probe & 12:
+                if TILING.peeks == "before the product":
                     peeked = LINK.peek(link, (turn + 1) % TILES, message + (turn + 1) // TILES, False, TILING)
                 products = _multiply(h, held, partials, cell, FORM, TILING)
-                if TILING.probe & 8:
+                if TILING.peeks == "after the product":
                     peeked = LINK.peek(link, (turn + 1) % TILES, message + (turn + 1) // TILES, False, TILING)
                 state, values = step_forward(from_input, products, vectors, states[0], place, sequences, FORM)
                 LINK.send_h(link, state[0], k, message + step + 1, FORM, TILING)
-                if not TILING.loads_first and not TILING.probe & 1:
+                if not TILING.loads_first:
                     x = set_aside(load_input(projected, coming, at_coming, FORM))
-                if not TILING.probe & 2:
-                    record(values, tile, place, sequences, outputs, saved, FORM)
+                record(values, tile, place, sequences, outputs, saved, FORM)
                 if TILING.ahead > 0:
                     soon = turn + (1 + TILING.ahead) * TILES
                     at_soon = at_turn(soon, needed, tiles, used, sequences, steps, batch, False, FORM, TILING)[1]
