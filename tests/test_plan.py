@@ -49,7 +49,7 @@ def test_a_layer_has_few_size_classes(cell, hidden):
         len(
             {
                 make_plan(signature(cell, hidden), batch, device(132, clusters=True)).tiling
-                for batch in range(1, 3000, 23)
+                for batch in range(1, 3000, 7)
             }
         )
         <= 4

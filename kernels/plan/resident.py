@@ -127,5 +127,10 @@ def _has_run_on_a_gpu(plan: Plan) -> bool:
 def best_resident_plan(cell: Cell, hidden: int, batch: int, directions: int, limits: Limits) -> Plan | None:
     if hidden <= CHUNK:
         return _best_in_one_block(cell, hidden, batch, directions, limits.sms)
-    plans = filter(_has_run_on_a_gpu, shared_plans(cell, hidden, batch, directions, limits))
-    return min(plans, key=lambda plan: step_nanoseconds(plan, cell, batch, directions, limits), default=None)
+    plans = list(filter(_has_run_on_a_gpu, shared_plans(cell, hidden, batch, directions, limits)))
+    plans = [plan for plan in plans if plan.grid[1] == directions] or plans
+    # The fewest units in a block that give each tile of samples blocks of its own, or else the most, with two tiles.
+    for plan in plans:
+        if isinstance(plan.tiling, Resident) and plan.tiling.tiles == 1 and plan.groups * SAMPLES >= batch:
+            return plan
+    return plans[-1] if plans else None
