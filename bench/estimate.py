@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lstm_triton.measure.comparison import IN_GRAPH
-from lstm_triton.measure.contenders import OURS, OURS_KERNELS
+from lstm_triton.measure.contenders import OURS
 
 from . import rows
 from .costs import products, rates, time_loops, traffic
@@ -84,13 +84,12 @@ def _line(name: str, row: Row) -> str:
 
 
 def _error(row: Row, measured: dict[str, Any]) -> str:
-    """A CUDA graph's time is the GPU's alone. An eager call takes the longer of the GPU's and the host's."""
-    timings = measured["training"] or measured["inference"]
-    if OURS_KERNELS not in timings and measured["path"].split()[0] != row.path:
+    """Against a CUDA graph, whose time is the GPU's alone. An eager call's depends on a host that is not this one."""
+    timing = (measured["training"] or measured["inference"]).get(OURS + IN_GRAPH)
+    if timing is None or measured["path"].split()[0] != row.path:
         return ""
-    name = next(each for each in (OURS_KERNELS, OURS + IN_GRAPH, OURS) if each in timings)
-    expected, found = row.gpu if name.endswith(IN_GRAPH) else max(row.gpu, row.host), 1e3 * timings[name]["median"]
-    return f"{expected / found - 1:+.0%} of {found:.0f}"
+    found = 1e3 * timing["median"]
+    return f"{row.gpu / found - 1:+.0%} of {found:.0f}"
 
 
 def _measurements(folder: Path) -> dict[str, dict[str, Any]]:

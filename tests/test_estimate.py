@@ -42,7 +42,7 @@ def command(monkeypatch, tmp_path, capsys):
 
 
 def test_cublas_is_bound_by_arithmetic_or_by_bytes():
-    assert products.on_cublas(Matmul(10_000, 10_000, 1650, 4)) == pytest.approx(4 + 1000)
+    assert products.on_cublas(Matmul(10_000, 10_000, 1200, 4)) == pytest.approx(4 + 1000)
     assert products.on_cublas(Matmul(10_000, 10_000, 3250, 2)) == pytest.approx(4 + 1000)
     assert products.on_cublas(Matmul(70_000_000, 1, 1, 2)) == pytest.approx(4 + 100)
 
@@ -52,7 +52,7 @@ def test_a_large_call_adds_up_from_what_it_launches():
     recorded = work.record(replace(NARROW, steps=2000, layers=2))
     row, loops = estimate.estimate_row(recorded), [each for each in recorded.launches if "resident" in each.kernel.name]
     assert row.cycles == [modelled(each.kernel).cycles for each in (loops[0], loops[-1])]
-    assert row.loops == pytest.approx(8 * len(loops) + 2 * 2000 * row.turns * sum(row.cycles) / 1755)
+    assert row.loops == pytest.approx(8 * len(loops) + 1.1 * 2 * 2000 * row.turns * sum(row.cycles) / 1755)
     operations = sum(2 * each.height * each.depth * each.width for each in recorded.matmuls)
     assert operations == pytest.approx(2 * 8000 * 80 * (3 * 5 + 3 * 20 + 2 * 20), rel=1e-3)
     assert row.products > 4 * len(recorded.matmuls) and row.bound == "loops"

@@ -62,4 +62,6 @@ def microseconds(launch: Launch, work: Work) -> float:
     stepping = work.steps * turns.in_step * turns.cycles / CYCLES_PER_MICROSECOND
     if isinstance(work.plan.tiling, Streamed):
         stepping += streamed.copying_microseconds(work, is_backward(launch))
+    else:
+        stepping *= rates.ONE_BLOCK_FACTOR if work.plan.tiling.blocks == 1 else rates.SEVERAL_BLOCKS_FACTOR
     return rates.LOOP_LAUNCH + max(stepping, waiting_for_hbm(launch, work))
