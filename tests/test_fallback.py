@@ -159,12 +159,11 @@ def test_stock_calls_that_cudnn_should_win_go_to_it(launches):
     assert not launches
 
 
-def test_a_step_goes_to_pytorch_only_where_that_takes_less_host_time():
-    x = torch.zeros(2, 5, device=DEVICE)
-    found = [
-        explain(getattr(lstm_triton, name)(5, 20, device=DEVICE), x) for name in ("LSTMCell", "GRUCell", "RNNCell")
-    ]
-    assert [each.path for each in found] == ["stepwise", "stepwise", "aten"] and "host time" in found[2].reason
+@pytest.mark.parametrize("name", ["LSTMCell", "GRUCell", "RNNCell"])
+def test_a_single_step_stays_on_the_kernels(name):
+    assert (
+        explain(getattr(lstm_triton, name)(5, 20, device=DEVICE), torch.zeros(2, 5, device=DEVICE)).path == "stepwise"
+    )
 
 
 def test_backward_in_eval_mode_asks_cudnn_for_training_without_dropout(monkeypatch, prefers_cudnn):

@@ -72,8 +72,6 @@ def _eager_route(signature: Signature, batch: int, observed: bool) -> Route:
     if route.backend is not fused:
         return route
     s = signature
-    if s.backend == "auto" and s.is_cell and s.cell.gates == 1 and s.dtype == s.state_dtype and not aten.obstacle(s):
-        return Route(aten, "PyTorch's step of a cell with one gate takes less host time")
     if s.backend == "auto" and _cudnn_would_run(s) and _streams_too_much(s, batch):
         plan = kernel_device.default_plan_for(signature, 1)  # the family does not depend on the batch
         if plan.family == "streamed":
