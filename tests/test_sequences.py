@@ -58,8 +58,9 @@ def test_nan_in_the_gradient_of_padding_goes_nowhere(precision, kind):
     assert all(p.grad.isfinite().all() for p in module.parameters())
 
 
-def test_rounds_of_different_lengths_keep_the_exchange_in_step(few_sms):
-    few_sms(3)
+@pytest.mark.parametrize("in_cluster", [False, True])
+def test_rounds_of_different_lengths_keep_the_exchange_in_step(in_cluster, shared_plan):
+    shared_plan(3, 64, 2, in_cluster)
     module, lengths = make("lstm", 129), torch.tensor([0] * 16 + [1] * 16 + [0] * 16 + [4, 2, 0] * 6)
     check(module, "tf32", sequence(module, 5, 66), state(module, 66), lengths=lengths, reset=torch.rand(5, 66) < 0.3)
 
