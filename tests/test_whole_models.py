@@ -15,7 +15,7 @@ from lstm_triton import explain, tune, tuning
 from lstm_triton.call import KernelError
 from lstm_triton.kernels import device as kernel_device
 from lstm_triton.measure import choices, timing
-from lstm_triton.measure.accuracy import evaluate
+from lstm_triton.measure.accuracy import evaluate, rnn_tf32
 
 
 class Model(nn.Module):
@@ -234,14 +234,14 @@ def test_torch_nn_is_kept_where_it_wins_unless_the_kernels_were_asked_for(auto, 
             assert explain(module, x).path == "resident" and tune(module, x)[0].kept == "default"
 
 
-def test_the_kernels_are_kept_where_auto_would_pass_over_them(auto, launches, monkeypatch):
-    cell, x = lstm_triton.RNNCell(5, 20).to(DEVICE), torch.randn(3, 5).to(DEVICE)
+def test_the_kernels_are_kept_where_auto_would_pass_over_them(auto, prefers_cudnn, launches, monkeypatch):
+    layer, x = lstm_triton.LSTM(5, 20).to(DEVICE), torch.randn(3, 2, 5).to(DEVICE)
     monkeypatch.setattr(choices, "candidate_plans", lambda *args: {"default": None})
     rig(monkeypatch, default=1)
-    with torch.no_grad():
-        (row,) = tune(cell, x)
+    with torch.no_grad(), rnn_tf32(False):
+        (row,) = tune(layer, x)
         launches.clear()
-        cell(x)
+        layer(x)
     assert (row.default, row.kept, len(launches)) == ("aten", "default", 1)
 
 
