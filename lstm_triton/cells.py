@@ -122,5 +122,9 @@ class Zoneout(nn.Module):
         new = self.cell(x, state, *constants)
         olds, news = ((state,), (new,)) if isinstance(state, Tensor) else (state, new)
         rates = self.p if isinstance(self.p, tuple | list) else (self.p,) * len(olds)
+        if len(rates) != len(olds):
+            raise ValueError(f"p has {len(rates)} rates, and the cell {len(olds)} states")
+        if len(news) != len(olds) or not all(isinstance(each, Tensor) for each in news):
+            raise TypeError("Zoneout takes a cell that returns only its new state, not (output, state)")
         mixed = tuple(self._mix(*each) for each in zip(olds, news, rates, strict=True))
         return mixed[0] if isinstance(state, Tensor) else mixed

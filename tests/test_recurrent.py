@@ -381,3 +381,26 @@ def test_the_source_can_be_printed(kernels):
 def test_bad_input_is_named(call, error, message, device):
     with pytest.raises(error, match=message):
         call(layer_of(simple(elman)).to(device), *[each.to(device) for each in inputs()])
+
+
+def test_an_output_that_is_no_tensor_is_listed_by_step():
+    x, h = torch.randn(STEPS, BATCH, FEATURES), torch.randn(BATCH, H)
+    output, _ = lstm_triton.Recurrent(Cell(lambda m, x, h: ((x.sum().item(), None), h)))(x, h)
+    assert output == ([each.sum().item() for each in x], None)
+
+
+def test_zoneout_names_what_does_not_fit():
+    x, h = torch.randn(BATCH, FEATURES), torch.randn(BATCH, H)
+    with pytest.raises(ValueError, match="p has 3 rates, and the cell 2 states"):
+        cells.Zoneout(nn.LSTMCell(FEATURES, H), (0.1, 0.2, 0.3))(x, (h, h))
+    for state in (h, (h, h)):
+        with pytest.raises(TypeError, match="returns only its new state"):
+            cells.Zoneout(Cell(lambda m, x, state: (h, state)), 0.1)(x, state)
+
+
+def test_logaddexp_of_two_empty_sums_is_empty(kernels):
+    """A recurrence in log space starts from log(0)."""
+    x, h = randn(3, BATCH, FEATURES), torch.full((BATCH, FEATURES), -torch.inf, device=DEVICE)
+    x[0] = -torch.inf
+    output, _ = layer_of(Cell(lambda m, x, h: torch.logaddexp(h, x)))(x, h)
+    torch.testing.assert_close(output, x.logcumsumexp(0))

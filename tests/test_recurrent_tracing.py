@@ -1,16 +1,22 @@
 """A cell that cannot be fused gives the loop's answer, and a trace never goes stale in silence."""
 
 import copy
+import functools
+import multiprocessing
 import random
+import sys
 import warnings
+from collections import ChainMap, UserDict
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import MappingProxyType, ModuleType, SimpleNamespace
+from typing import NamedTuple
 
 import numpy
 import pytest
 import torch
 from support import DEVICE, assert_identical
 from torch import nn
+from torch.nn.utils import parametrize
 from user_cells import FEATURES, HIDDEN, Cell, elman, inputs, layer_of, randn, simple
 
 import lstm_triton
@@ -82,6 +88,7 @@ OBSTACLES = {
     "changes an attribute or a variable": then(lambda m, h: m.kept.append(h) or h * len(m.kept), kept=[]),
     "random numbers outside PyTorch": then(lambda m, h: h * random.random()),
     "draws random numbers outside": then(lambda m, h: h * numpy.random.rand()),
+    "names default_rng": then(lambda m, h: h * numpy.random.default_rng(0).random()),
     "the cell's u has a hook": lambda: with_hook("forward_pre"),
     "u has a hook": lambda: with_hook("full_backward"),
     "output is a tuple": lambda: simple(lambda m, x, h: ((h, x), elman(m, x, h))),
@@ -187,6 +194,99 @@ def test_a_change_is_noticed(name, launches, monkeypatch):
     layer = layer_of(Scaled())
     assert_follows(layer, inputs(), lambda: CHANGES[name](layer.cell, monkeypatch))
     assert len(launches) == 2
+
+
+class Options(dict):
+    pass
+
+
+class Schedule(NamedTuple):
+    factor: float = 1.0
+
+    def now(self):
+        return self.factor * SCALE
+
+
+def reading(read, held=None):
+    """A layer whose input is scaled by `read(held)`."""
+    return layer_of(simple(lambda m, x, h: elman(m, x * read(held), h)))
+
+
+HOLDERS = {
+    "a Python module": lambda: ModuleType("settings_of_a_project"),
+    "a function": lambda: lambda: None,
+    "a parameter": lambda: nn.Parameter(torch.ones(1)),
+    "a dictionary's subclass": Options,
+    "a scheduler": lambda: torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 1),
+    "a number in shared memory": lambda: multiprocessing.Value("d"),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_changed_attribute_is_noticed_on(name, kernels):
+    held = HOLDERS[name]()
+    held.value = 1.0
+    assert_follows(reading(lambda held: held.value, held), inputs(steps=1), lambda: setattr(held, "value", 2.0))
+
+
+@pytest.mark.parametrize("name", list(HOLDERS)[:4])
+def test_a_new_attribute_is_noticed_on(name, kernels):
+    held = HOLDERS[name]()
+    layer = reading(lambda held: getattr(held, "gain", 1.0), held)
+    assert_follows(layer, inputs(steps=1), lambda: setattr(held, "gain", 2.0))
+
+
+@pytest.mark.parametrize("wrap", [UserDict, ChainMap, MappingProxyType, lambda entries: entries.get])
+def test_a_wrapped_dictionary_is_watched(wrap, kernels):
+    held = wrap(entries := {"scale": 1.0})
+    layer = reading(lambda held: held("scale") if callable(held) else held["scale"], held)
+    assert_follows(layer, inputs(steps=1), lambda: getattr(held, "data", entries).update(scale=2.0))
+
+
+def test_the_methods_of_a_named_tuple_are_watched(kernels, monkeypatch):
+    layer = reading(lambda held: held.now(), Schedule())
+    assert_follows(layer, inputs(steps=1), lambda: monkeypatch.setitem(globals(), "SCALE", 2.0))
+
+
+def test_a_module_that_the_step_imports_is_watched(kernels, monkeypatch):
+    def read(_):
+        from settings_of_a_project import value
+
+        return value
+
+    monkeypatch.setitem(sys.modules, "settings_of_a_project", settings := ModuleType("settings_of_a_project"))
+    settings.value = 1.0
+    assert_follows(reading(read), inputs(steps=1), lambda: setattr(settings, "value", 2.0))
+
+
+@pytest.mark.parametrize("size", [None, 4])
+def test_a_trace_leaves_no_tensor_in_a_cache(size, auto):
+    made = functools.lru_cache(size)(lambda width: torch.full((width,), 2.0, device=DEVICE))
+    layer, arguments = reading(lambda held: held(FEATURES), made), inputs()
+    with pytest.warns(RuntimeWarning, match="functools"):
+        got = layer(*arguments)
+    assert made(FEATURES).tolist() == [2.0] * FEATURES
+    with lstm_triton.use_backend("reference"):
+        assert torch.equal(got[0], layer(*arguments)[0])
+
+
+def test_a_cached_parametrization_is_computed_once_and_stays_real(kernels):
+    layer, arguments, found = layer_of(simple(elman)), inputs(), []
+    parametrize.register_parametrization(layer.cell.u, "weight", nn.Dropout(0.5))  # one mask for all steps
+    for backend, seed in (("triton", 0), ("triton", 1), ("reference", 1)):
+        torch.manual_seed(seed)
+        with parametrize.cached(), lstm_triton.use_backend(backend):
+            output = layer(*arguments)[0]
+            found.append((output, layer.cell.u.weight, *torch.autograd.grad(output.sum(), list(layer.parameters()))))
+    torch.testing.assert_close(found[1], found[2], atol=1e-2, rtol=1e-2)
+
+
+def test_a_wrong_width_raises_as_the_loop_does_and_logs_nothing(auto, monkeypatch):
+    logged = []
+    monkeypatch.setattr("logging.Logger.callHandlers", lambda logger, record: logged.append(record))
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        layer_of(simple(elman))(*inputs(hidden=HIDDEN + 1))
+    assert logged == []
 
 
 @pytest.mark.parametrize("name", ["eval", "an attribute", "a global", "a submodule of the same kind"])

@@ -35,7 +35,7 @@ def run_loop(
 
     def stacked(*values: Any) -> Any:
         if not isinstance(values[0], Tensor):
-            return values[0]
+            return None if all([each is None for each in values]) else list(values)
         return torch.stack(values) if active is None else _where(active, torch.stack(values))
 
     return tree_map(stacked, *outputs), states

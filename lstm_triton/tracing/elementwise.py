@@ -51,6 +51,12 @@ def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
     return smooth if threshold >= 20 else where(x * beta > threshold, x, smooth)  # from 20 on, float32 sees no step
 
 
+def _logaddexp(x: Node, y: Node) -> Node:
+    larger, smaller = where(x < y, y, x), where(x < y, x, y)
+    are_both_infinite = _logical("&", compare("==", x, y), compare("==", call("abs", x), math.inf))
+    return larger + call("softplus", where(are_both_infinite, 0, smaller - larger))
+
+
 def _elu(x: Node, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Node:
     return where(x <= 0, call("expm1", where(x <= 0, x, 0) * input_scale) * alpha, x) * scale
 
@@ -88,7 +94,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "exp2": partial(_power, 2.0),
     "log2": lambda x: call("log", x) * (1 / math.log(2)),
     "erf": lambda x: call("erf", x),
-    "logaddexp": lambda x, y: where(x < y, y + call("softplus", x - y), x + call("softplus", y - x)),
+    "logaddexp": _logaddexp,
     "sign": lambda x: number(x > 0) - (x < 0),
     "relu": lambda x: where(x <= 0, 0, x),
     "threshold": lambda x, threshold, value: where(x <= threshold, value, x),

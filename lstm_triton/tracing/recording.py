@@ -1,5 +1,6 @@
 """Running one step on fake tensors, and noting every ATen operator. No data is read and no random number is drawn."""
 
+import logging
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -190,7 +191,15 @@ def _forbid_custom_gradients(results: Sequence[Tensor], own: Sequence[Tensor]) -
 
 @contextmanager
 def _in_isolation() -> Iterator[None]:
-    """Autocast's cache must get no fake tensor, and a checkpoint around the call must count none."""
+    """Autocast's cache must get no fake tensor, and a checkpoint around the call must count none.
+
+    Fake tensors log a traceback for a wrong shape, which the loop is about to raise.
+    """
+
+    def refuse(record: logging.LogRecord) -> bool:
+        return False
+
+    (logger := logging.getLogger("torch._subclasses.fake_tensor")).addFilter(refuse)
     with_grad, caches = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
@@ -202,6 +211,7 @@ def _in_isolation() -> Iterator[None]:
             yield
     finally:
         torch.set_autocast_cache_enabled(caches)
+        logger.removeFilter(refuse)
 
 
 def record(

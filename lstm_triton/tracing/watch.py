@@ -3,21 +3,23 @@
 A trace holds for one `fingerprint`. Tensors are no part of that, since every call reads them anew.
 """
 
+import ctypes
 import random
 import sys
 import threading
 import weakref
 from argparse import Namespace
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
+from multiprocessing.sharedctypes import SynchronizedBase
 from operator import is_
 from types import (
     BuiltinMethodType,
-    CodeType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -30,24 +32,18 @@ import torch
 from torch import Tensor, nn
 
 from ..torch_internals import GLOBAL_MODULE_HOOKS, MODULE_HOOKS, MODULE_MEMBERS
+from .caches import PARAMETRIZE_STATE, CachedFunction, cached_parametrizations, tensors_in
+from .names import imports_of, is_library, names_in
 from .values import Obstacle
 
 MOST_OBJECTS = 20_000
-_LIBRARIES = {"torch", "numpy", "triton", "lstm_triton", "typing_extensions", *sys.stdlib_module_names}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, torch.dtype, torch.device, numpy.generic)
 _CHANGE_WHEN_READ = (Iterator, random.Random, numpy.random.Generator, numpy.random.RandomState)
-_NAMESPACES = (nn.Module, SimpleNamespace, Namespace, threading.local)
+_MAKE_A_GENERATOR = {"default_rng", "SystemRandom"}  # one that the step makes for itself has no state to watch
+_NAMESPACES = (nn.Module, SimpleNamespace, Namespace, threading.local, UserDict, UserList, ChainMap)
+_CONTAINERS = (dict, MappingProxyType, tuple, frozenset, list, set, deque)
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 _NEVER_READ_BY_A_STEP = {"__init__", "__dict__", "__weakref__", "__doc__", "__annotations__", "__slotnames__"}
-
-
-def _is_library(module_name: str | None) -> bool:
-    return (module_name or "").partition(".")[0] in _LIBRARIES
-
-
-def _names_in(code: CodeType) -> list[str]:
-    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in _names_in(each)]
-    return [*code.co_names, *inner]
 
 
 class _Variables:
@@ -77,6 +73,13 @@ class _Classes(list[Any]):
         return map(type, super().__iter__())
 
 
+class _Imported(list[Any]):
+    """The modules of these names, or None for one that is not loaded."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(sys.modules.get, super().__iter__())
+
+
 def _random_states() -> tuple[Any, ...]:
     name, key, *rest = numpy.random.get_state()
     return random.getstate(), (name, numpy.asarray(key).tolist(), *rest)
@@ -97,12 +100,16 @@ class Snapshot:
         self._containers: list[Any] = []
         self._arrays: list[tuple[numpy.ndarray, bytes]] = []
         self._members: list[tuple[str, Any]] = []  # of classes, and not visited yet
+        self._scopes: list[tuple[dict[str, Any], set[str], str]] = []  # each with its visited names and its label
+        self._caches: list[Any] = []
         self._names = {"forward"}
         self._tokens: list[Any] = []
         self._visited: dict[int, tuple[int, Any]] = {}
         try:
             self._visit(root, "")
-            self._visit_named_members()
+            while self._visit_named_members() or self._visit_named_attributes():
+                pass  # each may find more code, which names more
+            self._views.append(_Variables(*PARAMETRIZE_STATE))
             self._forbid_hooks(GLOBAL_MODULE_HOOKS, "every module")
         except (Obstacle, RecursionError):
             self.obstacle = f"the cell refers to more than {MOST_OBJECTS:,} Python objects, too many to watch"
@@ -125,9 +132,13 @@ class Snapshot:
         contents = [(each, dict(each) if isinstance(each, dict) else list(each)) for each in self._containers]
         variables = [(each, list(each)) for each in self._views if isinstance(each, _Variables | _Attributes)]
         generators = _random_states() if "random" in self._names else ()  # or another thread's draws would count
+        cached = [(each, tensors_in(each)) for each in self._caches]
         try:
             yield
         finally:
+            filled = [each for each, before in cached if tensors_in(each) - before]
+            for each in filled:
+                each.cache_clear()
             if drew := generators and generators != _random_states():
                 random.setstate(generators[0])
                 numpy.random.set_state(generators[1])
@@ -135,6 +146,8 @@ class Snapshot:
                 self._restore(contents, variables)
         if drew:
             raise Obstacle("the cell draws random numbers outside PyTorch")
+        if filled:
+            raise Obstacle("the cell keeps a tensor in a cache of functools: keep it in a buffer")
         if changed:
             raise Obstacle("the cell changes an attribute or a variable when it runs")
 
@@ -170,40 +183,69 @@ class Snapshot:
             self._views.append(view)
             self._visit_all(view.names, view, label)
 
-    def _visit_dict(self, mapping: dict[Any, Any], label: str, left_out: Any = ()) -> None:
+    def _visit_dict(self, mapping: Mapping[Any, Any], label: str, left_out: Any = ()) -> None:
         self._views += (mapping.keys(), mapping.values())
-        self._containers.append(mapping)
+        if isinstance(mapping, dict):
+            self._containers.append(mapping)
         names = [name for name in mapping if name not in left_out]
         self._visit_all(names, [mapping[name] for name in names], label)
 
-    def _visit_function(self, function: FunctionType) -> None:
-        names = _names_in(function.__code__)
+    def _visit_container(self, value: Any, label: str) -> None:
+        if isinstance(value, Mapping):
+            self._visit_dict(value, label)
+        else:
+            if not isinstance(value, tuple | frozenset):
+                self._views.append(value)
+                self._containers.append(value)
+            self._visit_all(range(len(value)), value, label)
+        if not is_library(type(value).__module__):  # a subclass has methods and attributes too
+            self._visit_object(value, label)
+
+    def _visit_function(self, function: FunctionType, label: str) -> None:
+        names = names_in(function)
+        for name in _MAKE_A_GENERATOR.intersection(names):
+            self.obstacle = f"{function.__name__} names {name}, which draws random numbers outside PyTorch"
         self._tokens.append(function.__code__)
         self._names.update(names)
         self._visit((function.__defaults__, function.__kwdefaults__), "")
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if name != "__class__" and "empty" not in repr(cell):
                 self._visit_view(_Attributes(cell, ["cell_contents"]), name)
-        scopes = [function.__globals__]
-        for scope in scopes:  # grows by the modules that the function names, as in `config.scale`
-            self._visit_view(variables := _Variables(scope, names), "")
-            modules = [each for each in variables if isinstance(each, ModuleType) and not _is_library(each.__name__)]
-            scopes += [vars(each) for each in modules if not any(vars(each) is known for known in scopes)]
+        self._visit_view(_Variables(function.__globals__, names), "")
+        if imports := imports_of(function):
+            self._views.append(modules := _Imported(imports))
+            self._visit_all(imports, modules, "")
+        self._watch_named_attributes(function, label)
+
+    def _watch_named_attributes(self, owner: Any, label: str) -> None:
+        self._views.append(vars(owner).keys())
+        self._scopes.append((vars(owner), set(), label))
+
+    def _visit_named_attributes(self) -> bool:
+        """Of a Python module, a function, a tensor or a library's object. Returns whether there were any more."""
+        found = False
+        for scope, visited, label in list(self._scopes):
+            if names := sorted((scope.keys() & self._names) - visited):
+                visited.update(names)
+                self._visit_view(_Variables(scope, names), label)
+                found = True
+        return found
 
     def _visit_class(self, kind: type) -> None:
         self._tokens.append(kind)
         for base in kind.__mro__:
-            if not _is_library(base.__module__):
+            if not is_library(base.__module__):
                 self._views.append(vars(base).values())
                 members = [pair for pair in vars(base).items() if pair[0] not in _NEVER_READ_BY_A_STEP]
                 self._members += [pair for pair in members if not isinstance(pair[1], _PLAIN)]
                 self._tokens += [(name, repr(each)) for name, each in members if isinstance(each, _PLAIN)]
 
-    def _visit_named_members(self) -> None:
+    def _visit_named_members(self) -> bool:
         """Of a class's methods and objects, only those that some code can name: the rest may lead through a library."""
-        while named := [pair for pair in self._members if {pair[0], "getattr"} & self._names or pair[0][:2] == "__"]:
+        if named := [pair for pair in self._members if {pair[0], "getattr"} & self._names or pair[0][:2] == "__"]:
             self._members = [pair for pair in self._members if pair[0] not in dict(named)]
             self._visit_all([name for name, _ in named], [member for _, member in named], "")
+        return bool(named)
 
     def _visit_module(self, module: nn.Module, label: str) -> None:
         owner = f"the cell's {label}" if label else "the cell"
@@ -214,6 +256,8 @@ class Snapshot:
         self._visit_dict(vars(module), label, _BOOKKEEPING)
         for name in MODULE_MEMBERS:
             self._visit_dict(vars(module)[name], label)
+        if cached := cached_parametrizations(module):
+            self._visit_all(cached, cached.values(), label)
 
     def _visit_object(self, value: Any, label: str) -> None:
         self._classes.append(value)
@@ -225,6 +269,22 @@ class Snapshot:
         members = [pair for base in type(value).__mro__[:-1] for pair in vars(base).items()]
         slots = [name for name, each in members if isinstance(each, MemberDescriptorType) and name[:2] != "__"]
         self._visit_view(_Attributes(value, slots), label)
+
+    def _visit_opaque(self, value: Any, label: str) -> None:
+        """An object of a library's class."""
+        self._names.update(["random"] * (value is random or value is numpy.random))
+        self._tokens.append(id(value))
+        self.opaque.append(value)
+        if isinstance(value, ModuleType):
+            if not is_library(value.__name__):
+                self._watch_named_attributes(value, label)
+        elif isinstance(value, CachedFunction):
+            self._caches.append(value)
+        elif isinstance(value, BuiltinMethodType):
+            if isinstance(value.__self__, _CONTAINERS):
+                self._visit(value.__self__, label)
+        elif hasattr(value, "__dict__"):  # it may gain attributes for its own ends, so only these are watched
+            self._scopes.append((vars(value), set(), label))
 
     def _visit(self, value: Any, label: str) -> None:
         if len(self._tokens) > 2 * MOST_OBJECTS:
@@ -240,13 +300,13 @@ class Snapshot:
         if isinstance(value, Tensor):
             self.tensors.append(value)
             self.labels.append(label)
-        elif isinstance(value, dict):
-            self._visit_dict(value, label)
-        elif isinstance(value, tuple | frozenset | list | set | deque):
-            if not isinstance(value, tuple | frozenset):
-                self._views.append(value)
-                self._containers.append(value)
-            self._visit_all(range(len(value)), value, label)
+            self._watch_named_attributes(value, label)
+        elif isinstance(value, _CONTAINERS):
+            self._visit_container(value, label)
+        elif isinstance(value, SynchronizedBase):
+            self._visit(value.get_obj(), label)
+        elif isinstance(value, ctypes._SimpleCData | ctypes.Array):
+            self._visit(numpy.frombuffer(value, numpy.uint8), label)
         elif isinstance(value, numpy.ndarray):
             self._arrays.append((value, value.tobytes()))
             self._tokens += (value.shape, value.dtype, self._arrays[-1][1])
@@ -254,8 +314,8 @@ class Snapshot:
             self.obstacle = f"the cell refers to {label or 'a generator'}, which changes when it is read"
         elif isinstance(value, weakref.ref):
             self._visit(value(), label)
-        elif isinstance(value, FunctionType) and not _is_library(value.__globals__.get("__name__")):
-            self._visit_function(value)
+        elif isinstance(value, FunctionType) and not is_library(value.__globals__.get("__name__")):
+            self._visit_function(value, label)
         elif isinstance(value, FunctionType) and hasattr(value, "__wrapped__"):
             self._visit(value.__wrapped__, label)
         elif isinstance(value, MethodType):
@@ -266,9 +326,7 @@ class Snapshot:
             self._visit(value.fget if isinstance(value, property) else value.__func__, label)
         elif isinstance(value, type):
             self._visit_class(value)
-        elif isinstance(value, _NAMESPACES) or not _is_library(type(value).__module__):
+        elif isinstance(value, _NAMESPACES) or not is_library(type(value).__module__):
             self._visit_object(value, label)
         else:
-            self._names.update(["random"] * (value is random or value is numpy.random))
-            self._tokens.append(id(value))
-            self.opaque.append(value)
+            self._visit_opaque(value, label)
