@@ -404,3 +404,25 @@ def test_logaddexp_of_two_empty_sums_is_empty(kernels):
     x[0] = -torch.inf
     output, _ = layer_of(Cell(lambda m, x, h: torch.logaddexp(h, x)))(x, h)
     torch.testing.assert_close(output, x.logcumsumexp(0))
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda h: torch.empty_like(h).bernoulli_(0.5),
+        lambda h: h.new_ones(h.shape).bernoulli_(),
+        lambda h: F.dropout(torch.ones_like(h), 0.5) / 2,
+        lambda h: F.dropout(torch.ones_like(h), 0.5, inplace=True) / 2,
+    ],
+)
+def test_a_probability_of_one_half_keeps_half(mask, kernels):
+    """It is the operator's default, so the dispatcher leaves it out."""
+    output, _ = layer_of(Cell(lambda m, x, h: (mask(h), h)))(*inputs(steps=10))
+    assert output.unique().tolist() == [0, 1] and 0.4 < output.mean() < 0.6
+
+
+@pytest.mark.parametrize("operand", [torch.Tensor.detach, slow(lambda h: (h > 0).to(h.dtype))])
+def test_a_product_that_backward_leaves_out(operand, kernels):
+    """The other is then alone in its step, and a block may store its next operand while others read this one."""
+    cell = simple(lambda m, x, h: (m.w(x) + m.u(operand(h)) + m.v(h)).tanh(), v=nn.Linear(H, H))
+    check(layer_of(cell), "float32", *inputs(), path="streamed")

@@ -91,6 +91,9 @@ OBSTACLES = {
     "names default_rng": then(lambda m, h: h * numpy.random.default_rng(0).random()),
     "the cell's u has a hook": lambda: with_hook("forward_pre"),
     "u has a hook": lambda: with_hook("full_backward"),
+    "scale_grad_by_freq": lambda: simple(
+        lambda m, x, h: elman(m, x + m.e(x.argmax(1)), h), e=nn.Embedding(FEATURES, FEATURES, scale_grad_by_freq=True)
+    ),
     "output is a tuple": lambda: simple(lambda m, x, h: ((h, x), elman(m, x, h))),
 }
 

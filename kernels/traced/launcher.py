@@ -113,19 +113,23 @@ class StreamedTraced:
     def __init__(self, description: Description, formulas: Formulas, tiling: Streamed) -> None:
         self.types, self.phases, self.tiling = TracedTypes(description, formulas), formulas.phases, tiling
         s = as_signature(description, description.gates, max(formulas.buffers, 1))
-        # In the order of the weight's rows, which backward would not take them in.
-        self.products = [
-            sorted(step_products(s, tiling, back), key=lambda each: each.first_row) for back in (False, True)
-        ]
+        # A pass gets only the products that it takes, since one that is alone in its step has another layout.
+        # Backward leaves out any whose operand has no gradient.
+        self.taken = [sorted({each.product for each in phases} - {-1}) for phases in (*self.phases, ())[:2]]
+        self.products = []
+        for back, taken in zip((False, True), self.taken, strict=True):
+            by_row = sorted(step_products(s, tiling, back), key=lambda each: each.first_row)
+            self.products.append([by_row[index] for index in taken])
         self.layouts: list[Layout] = [make_layout(s, products) for products in self.products]
 
-    def _phase(self, name: str, phase: Phase) -> Constants:
-        t = self.types
+    def _phase(self, name: str, phase: Phase, taken: list[int]) -> Constants:
+        t, phase = self.types, phase._replace(product=taken.index(phase.product) if phase.product >= 0 else -1)
         return Constants(t.form, _PhaseFacts._make((*t.facts, *phase)), formula=t.formulas[name], **t.math)
 
     def _compile(self, backward: bool) -> Kernel:
         t, name = self.types, "backward" if backward else "forward"
-        phases = tuple(self._phase(f"{name}_{index}", each) for index, each in enumerate(self.phases[backward]))
+        numbered = enumerate(self.phases[backward])
+        phases = tuple(self._phase(f"{name}_{index}", each, self.taken[backward]) for index, each in numbered)
         products = tuple(map(Constants, self.products[backward], self.layouts[backward].areas))
         types = (INT32, INT32, t.rows, t.weights, t.sequences, t.states, t.states, t.outputs, t.saved)
         types += (t.gradients if backward else NO_GRADIENTS, t.scratch)  # type: ignore[assignment]

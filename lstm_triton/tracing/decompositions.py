@@ -72,11 +72,6 @@ def _bernoulli(x: Tensor, p: Any = None, **options: Any) -> Tensor:
     return (_like(torch.rand, x, dtype=torch.float32, **options) < (x if p is None else p)).to(x.dtype)
 
 
-def normal_like(x: Tensor, mean: float = 0.0, std: float = 1.0, **options: Any) -> Tensor:
-    """For `normal_`, whose arguments are not those of `normal`."""
-    return _like(torch.randn, x, **options) * std + mean
-
-
 def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), _filled(True, x, dtype=torch.bool)
@@ -118,6 +113,12 @@ ALWAYS: Table = {
     "rand_like": partial(_like, torch.rand),
     "randn_like": partial(_like, torch.randn),
     "uniform": lambda x, low=0.0, high=1.0, **options: _like(torch.rand, x, **options) * (high - low) + low,
+}
+
+# Those whose arguments mean something else in place. The dispatcher leaves out an argument that equals its default.
+IN_PLACE: Table = {
+    "normal": lambda x, mean=0.0, std=1.0, **options: _like(torch.randn, x, **options) * std + mean,
+    "bernoulli": lambda x, p=0.5, **options: _bernoulli(x, p, **options),
 }
 
 

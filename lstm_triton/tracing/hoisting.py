@@ -69,6 +69,8 @@ def _for_all_steps(value: Value, exact: bool) -> tuple[Callable[..., Any], list[
     """A function and its operands. `vmap` would do for all, but takes several times as long on the host."""
     if value.operator in RANDOM:
         return lambda steps: value.operator((steps, *value.shape), **value.kwargs), [STEPS]
+    if value.name == "embedding" and any(value.args[3:4]) and value.varies and value.requires_grad:
+        raise Obstacle("aten.embedding with scale_grad_by_freq counts the indices of each step apart")
     if is_projection(value):
         return partial(linear, exact=exact), [value.args[0], arranging.transposed(value.args[1])]
     if not value.varies or _ignores_leading_axes(value):

@@ -15,7 +15,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from ..torch_internals import DispatchMode, fake_tensors, storage_of, written_arguments
-from .decompositions import ALWAYS, FUNCTIONS, IN_THE_LOOP, normal_like
+from .decompositions import ALWAYS, FUNCTIONS, IN_PLACE, IN_THE_LOOP
 from .values import Obstacle, Value, Varies, in_order, replace_each, values_in
 
 aten = torch.ops.aten
@@ -106,10 +106,8 @@ class Recorder(DispatchMode):
         if torch.Tag.inplace_view in function.tags or not hasattr(aten, name):
             raise Obstacle(f"{function} is not fused")
         with self:
-            if name == "normal":
-                result = normal_like(target, *args, **kwargs)
-            else:
-                result = ALWAYS.get(name, getattr(aten, name))(target, *args, **kwargs).to(target.dtype)
+            out_of_place = IN_PLACE.get(name) or ALWAYS.get(name, getattr(aten, name))
+            result = out_of_place(target, *args, **kwargs).to(target.dtype)
         self.known[id(target)] = target, self.value_of(result)
         for other, value in list(self.known.values()):
             if other is not target and storage_of(other) == storage and not _are_apart(other, target):
