@@ -306,7 +306,7 @@ class Snapshot:
         elif isinstance(value, SynchronizedBase):
             self._visit(value.get_obj(), label)
         elif isinstance(value, ctypes._SimpleCData | ctypes.Array):
-            self._visit(numpy.frombuffer(value, numpy.uint8), label)
+            self._visit(numpy.frombuffer(memoryview(value), numpy.uint8), label)
         elif isinstance(value, numpy.ndarray):
             self._arrays.append((value, value.tobytes()))
             self._tokens += (value.shape, value.dtype, self._arrays[-1][1])
