@@ -381,3 +381,48 @@ def test_the_source_can_be_printed(kernels):
 def test_bad_input_is_named(call, error, message, device):
     with pytest.raises(error, match=message):
         call(layer_of(simple(elman)).to(device), *[each.to(device) for each in inputs()])
+
+
+def test_an_output_that_is_no_tensor_is_listed_by_step():
+    x, h = torch.randn(STEPS, BATCH, FEATURES), torch.randn(BATCH, H)
+    output, _ = lstm_triton.Recurrent(Cell(lambda m, x, h: ((x.sum().item(), None), h)))(x, h)
+    assert output == ([each.sum().item() for each in x], None)
+
+
+def test_zoneout_names_what_does_not_fit():
+    x, h = torch.randn(BATCH, FEATURES), torch.randn(BATCH, H)
+    with pytest.raises(ValueError, match="p has 3 rates, and the cell 2 states"):
+        cells.Zoneout(nn.LSTMCell(FEATURES, H), (0.1, 0.2, 0.3))(x, (h, h))
+    for state in (h, (h, h)):
+        with pytest.raises(TypeError, match="returns only its new state"):
+            cells.Zoneout(Cell(lambda m, x, state: (h, state)), 0.1)(x, state)
+
+
+def test_logaddexp_of_two_empty_sums_is_empty(kernels):
+    """A recurrence in log space starts from log(0)."""
+    x, h = randn(3, BATCH, FEATURES), torch.full((BATCH, FEATURES), -torch.inf, device=DEVICE)
+    x[0] = -torch.inf
+    output, _ = layer_of(Cell(lambda m, x, h: torch.logaddexp(h, x)))(x, h)
+    torch.testing.assert_close(output, x.logcumsumexp(0))
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda h: torch.empty_like(h).bernoulli_(0.5),
+        lambda h: h.new_ones(h.shape).bernoulli_(),
+        lambda h: F.dropout(torch.ones_like(h), 0.5) / 2,
+        lambda h: F.dropout(torch.ones_like(h), 0.5, inplace=True) / 2,
+    ],
+)
+def test_a_probability_of_one_half_keeps_half(mask, kernels):
+    """It is the operator's default, so the dispatcher leaves it out."""
+    output, _ = layer_of(Cell(lambda m, x, h: (mask(h), h)))(*inputs(steps=10))
+    assert output.unique().tolist() == [0, 1] and 0.4 < output.mean() < 0.6
+
+
+@pytest.mark.parametrize("operand", [torch.Tensor.detach, slow(lambda h: (h > 0).to(h.dtype))])
+def test_a_product_that_backward_leaves_out(operand, kernels):
+    """The other is then alone in its step, and a block may store its next operand while others read this one."""
+    cell = simple(lambda m, x, h: (m.w(x) + m.u(operand(h)) + m.v(h)).tanh(), v=nn.Linear(H, H))
+    check(layer_of(cell), "float32", *inputs(), path="streamed")

@@ -1,5 +1,6 @@
 """Running one step on fake tensors, and noting every ATen operator. No data is read and no random number is drawn."""
 
+import logging
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from ..torch_internals import DispatchMode, fake_tensors, storage_of, written_arguments
-from .decompositions import ALWAYS, FUNCTIONS, IN_THE_LOOP, normal_like
+from .decompositions import ALWAYS, FUNCTIONS, IN_PLACE, IN_THE_LOOP
 from .values import Obstacle, Value, Varies, in_order, replace_each, values_in
 
 aten = torch.ops.aten
@@ -105,10 +106,8 @@ class Recorder(DispatchMode):
         if torch.Tag.inplace_view in function.tags or not hasattr(aten, name):
             raise Obstacle(f"{function} is not fused")
         with self:
-            if name == "normal":
-                result = normal_like(target, *args, **kwargs)
-            else:
-                result = ALWAYS.get(name, getattr(aten, name))(target, *args, **kwargs).to(target.dtype)
+            out_of_place = IN_PLACE.get(name) or ALWAYS.get(name, getattr(aten, name))
+            result = out_of_place(target, *args, **kwargs).to(target.dtype)
         self.known[id(target)] = target, self.value_of(result)
         for other, value in list(self.known.values()):
             if other is not target and storage_of(other) == storage and not _are_apart(other, target):
@@ -190,7 +189,15 @@ def _forbid_custom_gradients(results: Sequence[Tensor], own: Sequence[Tensor]) -
 
 @contextmanager
 def _in_isolation() -> Iterator[None]:
-    """Autocast's cache must get no fake tensor, and a checkpoint around the call must count none."""
+    """Autocast's cache must get no fake tensor, and a checkpoint around the call must count none.
+
+    Fake tensors log a traceback for a wrong shape, which the loop is about to raise.
+    """
+
+    def refuse(record: logging.LogRecord) -> bool:
+        return False
+
+    (logger := logging.getLogger("torch._subclasses.fake_tensor")).addFilter(refuse)
     with_grad, caches = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
@@ -202,6 +209,7 @@ def _in_isolation() -> Iterator[None]:
             yield
     finally:
         torch.set_autocast_cache_enabled(caches)
+        logger.removeFilter(refuse)
 
 
 def record(
