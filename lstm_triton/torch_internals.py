@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 from torch.autograd import forward_ad, profiler
+from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -24,6 +25,9 @@ cudnn_enabled = torch._C._get_cudnn_enabled
 rnn_precision = partial(torch._C._get_fp32_precision_getter, "cuda", "rnn")
 matmul_precision = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)  # not in CPU builds
+FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
+# A scope, and its variables that change on entering or leaving `parametrize.cached()`.
+PARAMETRIZE_STATE = vars(parametrize), ("_cache_enabled", "_cache")
 # PyTorch's recurrent operators, whatever `torch.lstm` and the rest have been replaced with.
 STOCK_OPERATORS: dict[str, Callable[..., Any]] = {
     name + form: getattr(torch._C._VariableFunctions, name + form)
@@ -173,6 +177,10 @@ def fake_tensors() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode()
+
+
+def caches_parametrizations() -> bool:
+    return bool(parametrize._cache_enabled)
 
 
 def is_recording_a_cell() -> bool:

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.utils._pytree import tree_leaves
 
+from ..torch_internals import caches_parametrizations
+
 CachedFunction = type(lru_cache(print))
-# A scope, and its variables that change on entering or leaving `parametrize.cached()`.
-PARAMETRIZE_STATE = vars(parametrize), ("_cache_enabled", "_cache")
 
 
 def cached_parametrizations(module: nn.Module) -> dict[str, Tensor]:
     """Under `parametrize.cached()`, the tensors that all steps share. Reading them fills that cache with real ones."""
-    if not (vars(parametrize)["_cache_enabled"] and parametrize.is_parametrized(module)):
+    if not (caches_parametrizations() and parametrize.is_parametrized(module)):
         return {}
     return {name: getattr(module, name) for name, _ in module.get_submodule("parametrizations").named_children()}
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
-from ..torch_internals import DispatchMode, fake_tensors, storage_of, written_arguments
+from ..torch_internals import FAKE_TENSOR_LOGGER, DispatchMode, fake_tensors, storage_of, written_arguments
 from .decompositions import ALWAYS, FUNCTIONS, IN_PLACE, IN_THE_LOOP
 from .values import Obstacle, Value, Varies, in_order, replace_each, values_in
 
@@ -197,7 +197,7 @@ def _in_isolation() -> Iterator[None]:
     def refuse(record: logging.LogRecord) -> bool:
         return False
 
-    (logger := logging.getLogger("torch._subclasses.fake_tensor")).addFilter(refuse)
+    (logger := logging.getLogger(FAKE_TENSOR_LOGGER)).addFilter(refuse)
     with_grad, caches = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:

@@ -31,8 +31,8 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from ..torch_internals import GLOBAL_MODULE_HOOKS, MODULE_HOOKS, MODULE_MEMBERS
-from .caches import PARAMETRIZE_STATE, CachedFunction, cached_parametrizations, tensors_in
+from ..torch_internals import GLOBAL_MODULE_HOOKS, MODULE_HOOKS, MODULE_MEMBERS, PARAMETRIZE_STATE
+from .caches import CachedFunction, cached_parametrizations, tensors_in
 from .names import imports_of, is_library, names_in
 from .values import Obstacle
 
