@@ -426,3 +426,40 @@ def test_a_product_that_backward_leaves_out(operand, kernels):
     """The other is then alone in its step, and a block may store its next operand while others read this one."""
     cell = simple(lambda m, x, h: (m.w(x) + m.u(operand(h)) + m.v(h)).tanh(), v=nn.Linear(H, H))
     check(layer_of(cell), "float32", *inputs(), path="streamed")
+
+
+def test_a_bound_that_is_nan_gives_nan(kernels):
+    def step(m, x, h):
+        return torch.cat([h.clamp(min=x), h.clamp(max=x), h.clamp(x, x + 1)], 1), h
+
+    x, h = inputs(hidden=FEATURES, steps=1)
+    x[0, 0] = torch.nan
+    torch.testing.assert_close(layer_of(Cell(step))(x, h)[0][0], step(None, x[0], h)[0], equal_nan=True)
+
+
+def test_a_mask_viewed_as_another_type_and_a_number_as_dividend(kernels):
+    def step(m, x, h, mask):
+        return torch.div(2, h * h + 1) * mask.view(torch.bool) + x
+
+    mask = (randn(BATCH, FEATURES) > 0).to(torch.uint8)
+    check(layer_of(Cell(step)), "tf32", *inputs(hidden=FEATURES), mask)
+
+
+def test_an_input_made_channels_last(kernels):
+    def step(m, x, h):
+        image = x[:, :4].view(-1, 2, 2, 1)
+        copies = image.contiguous(memory_format=torch.channels_last) + image.half().to(
+            memory_format=torch.channels_last
+        )
+        return h / 2 + copies.flatten(1)
+
+    check(layer_of(Cell(step)), "tf32", *inputs(hidden=4))
+
+
+def test_a_clamp_has_the_gradient_of_this_pytorch_at_its_bounds(kernels):
+    def step(m, x, h):
+        by_numbers = [h.clamp(-1, 1), h.clamp(min=0), h.clamp(max=0), h.clamp_min(0), h.clamp_max(0)]
+        return torch.cat([*by_numbers, h.clamp(x, x + 1), h.clamp(max=x), h.clamp_min(x), h.clamp_max(x)], 1), h
+
+    h = torch.tensor([[-1.0, 0, 1, 2]], device=DEVICE)
+    check(layer_of(Cell(step)), "tf32", torch.zeros_like(h)[None], h)

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import logging
 import multiprocessing
+import os
 import random
 import sys
 import warnings
@@ -94,6 +96,8 @@ OBSTACLES = {
     "scale_grad_by_freq": lambda: simple(
         lambda m, x, h: elman(m, x + m.e(x.argmax(1)), h), e=nn.Embedding(FEATURES, FEATURES, scale_grad_by_freq=True)
     ),
+    "aten.add.Tensor has 1e-38": then(lambda m, h: (h.relu() + 1e-38).log() / 100),
+    "aten.where.self has 1e-40": then(lambda m, h: torch.where(h > 0, h, 1e-40).log() / 100),
     "output is a tuple": lambda: simple(lambda m, x, h: ((h, x), elman(m, x, h))),
 }
 
@@ -121,6 +125,12 @@ def test_an_obstacle_is_named_and_the_loop_runs(named, auto, launches):
     with lstm_triton.use_backend("triton"), pytest.raises(RuntimeError, match=named):
         layer(*arguments)
     assert launches == []
+
+
+def test_the_bits_of_a_state_are_not_its_value(auto):
+    layer = layer_of(then(lambda m, h: h.half().view(torch.bfloat16).float())())
+    with torch.no_grad():
+        assert "aten.view.dtype" in lstm_triton.explain(layer, *inputs()).reason
 
 
 def test_a_cpu_runs_the_loop_with_no_warning():
@@ -232,7 +242,7 @@ def test_a_changed_attribute_is_noticed_on(name, kernels):
     assert_follows(reading(lambda held: held.value, held), inputs(steps=1), lambda: setattr(held, "value", 2.0))
 
 
-@pytest.mark.parametrize("name", list(HOLDERS)[:4])
+@pytest.mark.parametrize("name", list(HOLDERS)[:5])
 def test_a_new_attribute_is_noticed_on(name, kernels):
     held = HOLDERS[name]()
     layer = reading(lambda held: getattr(held, "gain", 1.0), held)
@@ -249,6 +259,52 @@ def test_a_wrapped_dictionary_is_watched(wrap, kernels):
 def test_the_methods_of_a_named_tuple_are_watched(kernels, monkeypatch):
     layer = reading(lambda held: held.now(), Schedule())
     assert_follows(layer, inputs(steps=1), lambda: monkeypatch.setitem(globals(), "SCALE", 2.0))
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_what_the_method_of_a_library_reads_is_watched(is_bound, kernels):
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)], lr=1.0), 1, gamma=2.0)
+    scheduler.optimizer.step()
+    if is_bound:
+        layer = reading(lambda held: held()[0], scheduler.get_last_lr)
+    else:
+        layer = reading(lambda held: held.get_last_lr()[0], scheduler)
+    assert_follows(layer, inputs(steps=1), scheduler.step)
+
+
+def test_a_cell_that_logs_is_fused(kernels):
+    layer = reading(lambda held: held.debug("a step") or 2.0, logging.getLogger("a_project"))
+    assert lstm_triton.explain(layer, *inputs()).path == "resident"
+
+
+def test_a_new_global_is_noticed(kernels, monkeypatch):
+    layer = reading(lambda _: globals().get("LATE_SCALE", 1.0))
+    assert_follows(layer, inputs(steps=1), lambda: monkeypatch.setitem(globals(), "LATE_SCALE", 2.0))
+
+
+def test_a_global_that_the_step_creates_stays_real(auto):
+    def read(_):
+        global MADE_ONCE
+        if "MADE_ONCE" not in globals():
+            MADE_ONCE = torch.full((1,), 2.0, device=DEVICE)
+        return MADE_ONCE
+
+    with pytest.warns(RuntimeWarning, match="changes an attribute or a variable"):
+        reading(read)(*inputs())
+    assert globals().pop("MADE_ONCE").tolist() == [2.0]
+
+
+@pytest.mark.parametrize("read", [lambda _: float(os.getenv("GAIN", "1")), lambda _: 1.0 + ("GAIN" in os.environ)])
+def test_the_environment_is_watched(read, kernels, monkeypatch):
+    monkeypatch.delenv("GAIN", raising=False)
+    assert_follows(reading(read), inputs(steps=1), lambda: monkeypatch.setenv("GAIN", "2"))
+
+
+def test_what_a_cached_function_reads_is_watched(kernels):
+    options = {"scale": 1.0}
+    cached = functools.cache(lambda: options["scale"])
+    layer = reading(lambda held: held(), cached)
+    assert_follows(layer, inputs(steps=1), lambda: options.update(scale=2.0) or cached.cache_clear())
 
 
 def test_a_module_that_the_step_imports_is_watched(kernels, monkeypatch):

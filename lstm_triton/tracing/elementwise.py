@@ -2,23 +2,47 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
+
+import torch
 
 from .nodes import ONE, Node, Operand, call, compare, node, number, truth, where
 from .values import Obstacle
 
 
-def _divide(x: Node, y: Operand, rounding_mode: str | None = None) -> Node:
+def _divide(x: Operand, y: Operand, rounding_mode: str | None = None) -> Node:
     if rounding_mode is not None:
         raise Obstacle("aten.div with a rounding mode is not fused")
-    y = number(y)
+    x, y = number(x), number(y)
     return x * (ONE / y) if y.kind == "number" and 1e-30 < abs(y.detail) < 1e30 else x / y
 
 
-def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
-    x = x if min is None else where(x < min, min, x)
-    return x if max is None else where(x > max, max, x)
+@cache
+def _slope_at_bound(name: str, side: str, sides: tuple[str, ...], are_tensors: bool) -> float:
+    """Of a clamp, where its operand equals the bound on that side. PyTorch's releases differ, so this one is asked."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach),  # not a checkpoint's
+    ):
+        x = torch.tensor(-1.0 if side == "min" else 1.0, device="cpu", requires_grad=True)
+        bounds = {each: -1.0 if each == "min" else 1.0 for each in sides}
+        given = {each: x.new_tensor(bound) if are_tensors else bound for each, bound in bounds.items()}
+        return torch.autograd.grad(getattr(torch, name)(x, **given), x)[0].item()
+
+
+def _clamp(name: str, x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
+    bounds = {side: bound for side, bound in (("min", min), ("max", max)) if bound is not None}
+    for side, bound in bounds.items():
+        slope = _slope_at_bound(name, side, tuple(bounds), isinstance(bound, Node))
+        if slope == 0.5:
+            x = call("maximum" if side == "min" else "minimum", x, bound)
+            continue
+        is_beyond = compare("<" if slope else "<=", *((x, bound) if side == "min" else (bound, x)))
+        may_be_nan = isinstance(bound, Node) or math.isnan(bound)
+        x = where(_logical("|", is_beyond, compare("!=", bound, bound)) if may_be_nan else is_beyond, bound, x)
+    return x
 
 
 def _hardtanh(x: Node, min_val: float = -1, max_val: float = 1) -> Node:
@@ -109,9 +133,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "hardtanh": _hardtanh,
     "hardsigmoid": _hardsigmoid,
     "hardswish": lambda x: x * _hardsigmoid(x),
-    "clamp": _clamp,
-    "clamp_min": _clamp,
-    "clamp_max": lambda x, max: _clamp(x, None, max),
+    "clamp": partial(_clamp, "clamp"),
+    "clamp_min": partial(_clamp, "clamp_min"),
+    "clamp_max": lambda x, max: _clamp("clamp_max", x, None, max),
     "where": where,
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "lt": partial(compare, "<"),

@@ -21,7 +21,9 @@ def bound(value: Value) -> Callable[..., Any]:
     """The value's operator, as a function of its operands alone."""
     # A view that suited the recorded strides may not suit the real ones.
     function = torch.reshape if value.name in ("view", "_unsafe_view") else value.operator
-    args, kwargs, count = value.args, value.kwargs, len(value.operands)
+    # So strides do not matter, and channels_last would not suit one more axis.
+    kwargs = {name: each for name, each in value.kwargs.items() if name != "memory_format"}
+    args, count = value.args, len(value.operands)
     if list(args[:count]) == value.operands:
         rest = args[count:]
         return lambda *operands: function(*operands, *rest, **kwargs)

@@ -59,6 +59,11 @@ def _meta(value: Value) -> torch.Tensor:
     return torch.empty(value.shape, device="meta")
 
 
+def _is_subnormal(argument: object) -> bool:
+    """The kernels would take it for zero, and an epsilon would no longer guard a logarithm or a division."""
+    return isinstance(argument, float) and 2.0**-150 < abs(argument) < 2.0**-126
+
+
 def _literal(value: Value) -> float | None:
     if value.name in ("zeros", "ones"):
         return float(value.name == "ones")
@@ -131,6 +136,9 @@ class Lowering:
             return self.lower(operand, _strided(positions, value.shape, _meta(operand).expand(value.shape).stride()))
 
         args, kwargs = replace_each(Value, broadcast, (value.args, value.kwargs))
+        numbers = [each.detail if isinstance(each, Node) else each for each in (*args, *kwargs.values())]
+        for each in filter(_is_subnormal, numbers):
+            raise Obstacle(f"{value.operator} has {each:.3g}, and the kernels' least positive number is 1.2e-38")
         result = RULES[value.name](*args, **kwargs)
         return truth(result) if value.dtype == torch.bool else result
 

@@ -26,6 +26,19 @@ def names_in(function: FunctionType) -> list[str]:
     return names
 
 
+def names_behind(kind: type, names: set[str]) -> set[str]:
+    """Those names, and all that the class's methods and properties of those names lead to."""
+    found, waiting = set(names), [*names, "__call__", "__getitem__", "__contains__"]
+    members = {name: each for base in reversed(kind.__mro__) for name, each in vars(base).items()}
+    while waiting:
+        member = members.get(waiting.pop())
+        function = member.fget if isinstance(member, property) else member
+        if isinstance(function, FunctionType):
+            waiting += (new := set(names_in(function)) - found)
+            found |= new
+    return found
+
+
 def _packages(name: str) -> list[str]:
     """For "a.b", that and "a"."""
     return [name.rsplit(".", count)[0] for count in range(name.count(".") + 1)]

@@ -37,6 +37,8 @@ class Value:
     @property
     def name(self) -> str:
         """The operator's, less its overload: "add" for aten.add.Tensor."""
+        if self.operator is torch.ops.aten.view.dtype:  # which is no reshape
+            return "view_dtype"
         return getattr(getattr(self.operator, "overloadpacket", None), "__name__", "")
 
     @property

@@ -4,6 +4,8 @@ A trace holds for one `fingerprint`. Tensors are no part of that, since every ca
 """
 
 import ctypes
+import logging
+import os
 import random
 import sys
 import threading
@@ -33,13 +35,14 @@ from torch import Tensor, nn
 
 from ..torch_internals import GLOBAL_MODULE_HOOKS, MODULE_HOOKS, MODULE_MEMBERS, PARAMETRIZE_STATE
 from .caches import CachedFunction, cached_parametrizations, tensors_in
-from .names import imports_of, is_library, names_in
+from .names import imports_of, is_library, names_behind, names_in
 from .values import Obstacle
 
 MOST_OBJECTS = 20_000
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, torch.dtype, torch.device, numpy.generic)
 _CHANGE_WHEN_READ = (Iterator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 _MAKE_A_GENERATOR = {"default_rng", "SystemRandom"}  # one that the step makes for itself has no state to watch
+_READ_THE_ENVIRONMENT = {"environ", "getenv"}
 _NAMESPACES = (nn.Module, SimpleNamespace, Namespace, threading.local, UserDict, UserList, ChainMap)
 _CONTAINERS = (dict, MappingProxyType, tuple, frozenset, list, set, deque)
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
@@ -54,6 +57,16 @@ class _Variables:
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.scope.get, self.names)
+
+
+class _Absent:
+    """Whether a scope still has none of the variables that it lacked."""
+
+    def __init__(self, scope: dict[str, Any]) -> None:
+        self.scope, self.names = scope, set[str]()
+
+    def __iter__(self) -> Iterator[bool]:
+        return iter((self.scope.keys().isdisjoint(self.names),))
 
 
 class _Attributes:
@@ -101,6 +114,8 @@ class Snapshot:
         self._arrays: list[tuple[numpy.ndarray, bytes]] = []
         self._members: list[tuple[str, Any]] = []  # of classes, and not visited yet
         self._scopes: list[tuple[dict[str, Any], set[str], str]] = []  # each with its visited names and its label
+        self._of_libraries: list[tuple[Any, set[str], str]] = []  # objects, likewise
+        self._absent: dict[int, _Absent] = {}  # by the scope's id
         self._caches: list[Any] = []
         self._names = {"forward"}
         self._tokens: list[Any] = []
@@ -109,7 +124,7 @@ class Snapshot:
             self._visit(root, "")
             while self._visit_named_members() or self._visit_named_attributes():
                 pass  # each may find more code, which names more
-            self._views.append(_Variables(*PARAMETRIZE_STATE))
+            self._views += (*self._absent.values(), _Variables(*PARAMETRIZE_STATE))
             self._forbid_hooks(GLOBAL_MODULE_HOOKS, "every module")
         except (Obstacle, RecursionError):
             self.obstacle = f"the cell refers to more than {MOST_OBJECTS:,} Python objects, too many to watch"
@@ -162,6 +177,9 @@ class Snapshot:
                     view.scope[name] = before
                 elif now is not before:
                     setattr(view.owner, name, before)
+        for absent in self._absent.values():
+            for name in absent.names.intersection(absent.scope):
+                del absent.scope[name]
         for array, content in self._arrays:
             if array.tobytes() != content:
                 array[...] = numpy.frombuffer(content, array.dtype).reshape(array.shape)
@@ -182,6 +200,9 @@ class Snapshot:
         if view.names:
             self._views.append(view)
             self._visit_all(view.names, view, label)
+
+    def _watch_for_new(self, scope: dict[str, Any], names: Iterable[str]) -> None:
+        self._absent.setdefault(id(scope), _Absent(scope)).names.update(set(names).difference(scope))
 
     def _visit_dict(self, mapping: Mapping[Any, Any], label: str, left_out: Any = ()) -> None:
         self._views += (mapping.keys(), mapping.values())
@@ -212,6 +233,9 @@ class Snapshot:
             if name != "__class__" and "empty" not in repr(cell):
                 self._visit_view(_Attributes(cell, ["cell_contents"]), name)
         self._visit_view(_Variables(function.__globals__, names), "")
+        self._watch_for_new(function.__globals__, names)
+        if _READ_THE_ENVIRONMENT.intersection(names):
+            self._visit(os.environ, "environ")
         if imports := imports_of(function):
             self._views.append(modules := _Imported(imports))
             self._visit_all(imports, modules, "")
@@ -223,9 +247,14 @@ class Snapshot:
 
     def _visit_named_attributes(self) -> bool:
         """Of a Python module, a function, a tensor or a library's object. Returns whether there were any more."""
-        found = False
-        for scope, visited, label in list(self._scopes):
-            if names := sorted((scope.keys() & self._names) - visited):
+        found, scopes = False, [(*each, self._names) for each in self._scopes]
+        for owner, visited, label in self._of_libraries:
+            # Logging changes no result, and a logger's methods lead to every stream and every other logger.
+            read = self._names if isinstance(owner, logging.Logger) else names_behind(type(owner), self._names)
+            self._watch_for_new(vars(owner), self._names)
+            scopes.append((vars(owner), visited, label, read))
+        for scope, visited, label, read in scopes:
+            if names := sorted((scope.keys() & read) - visited):
                 visited.update(names)
                 self._visit_view(_Variables(scope, names), label)
                 found = True
@@ -280,11 +309,12 @@ class Snapshot:
                 self._watch_named_attributes(value, label)
         elif isinstance(value, CachedFunction):
             self._caches.append(value)
+            self._visit(value.__wrapped__, label)
         elif isinstance(value, BuiltinMethodType):
             if isinstance(value.__self__, _CONTAINERS):
                 self._visit(value.__self__, label)
-        elif hasattr(value, "__dict__"):  # it may gain attributes for its own ends, so only these are watched
-            self._scopes.append((vars(value), set(), label))
+        elif hasattr(value, "__dict__"):  # it may gain attributes for its own ends, so only named ones are watched
+            self._of_libraries.append((value, set(), label))
 
     def _visit(self, value: Any, label: str) -> None:
         if len(self._tokens) > 2 * MOST_OBJECTS:
@@ -319,6 +349,7 @@ class Snapshot:
         elif isinstance(value, FunctionType) and hasattr(value, "__wrapped__"):
             self._visit(value.__wrapped__, label)
         elif isinstance(value, MethodType):
+            self._names.add(getattr(value.__func__, "__name__", ""))
             self._visit((value.__func__, value.__self__), label)
         elif isinstance(value, partial):
             self._visit((value.func, value.args, value.keywords), label)
