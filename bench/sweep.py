@@ -1,4 +1,4 @@
-"""Check and time each row under other plans than its default, to see where the rules in kernels/plan.py are wrong."""
+"""Check and time each row under other plans than its default, to see where the rules in kernels/plan/ are wrong."""
 
 from collections.abc import Iterator
 from dataclasses import replace

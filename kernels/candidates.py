@@ -12,7 +12,7 @@ MOST_SLOWER = 1.3  # than the default, by the estimate: a plan beyond that is no
 
 def _shared_plans(default: Plan, s: Signature, batch: int, limits: Limits) -> Iterator[tuple[str, Plan]]:
     limit = MOST_SLOWER * resident.step_nanoseconds(default, s.cell, batch, s.directions, limits)
-    for plan in resident.shared_plans(s.cell, s.hidden, batch, s.directions, limits):
+    for plan in resident.shared_plans(s.cell, s.hidden, batch, s.directions, limits, allows=lambda tiling: True):
         t = plan.tiling
         if isinstance(t, Resident) and resident.step_nanoseconds(plan, s.cell, batch, s.directions, limits) <= limit:
             yield f"{t.units} units" + ", 2 tiles" * (t.tiles == 2) + ", cluster" * t.in_cluster, plan

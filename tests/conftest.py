@@ -90,7 +90,7 @@ def shared_plan(few_sms, monkeypatch):
         few_sms(sms, clusters=in_cluster)
         tiling = partial(resident.shared_tiling, units=units, tiles=tiles, in_cluster=in_cluster)
         monkeypatch.setattr(resident, "_shared_tilings", lambda cell, hidden, limits: [tiling(cell, hidden)])
-        monkeypatch.setattr(resident, "_has_run_on_a_gpu", lambda plan: True)
+        monkeypatch.setattr(resident, "_has_run_on_a_gpu", lambda tiling: True)
 
     return choose
 
@@ -107,12 +107,6 @@ def auto(kernels, monkeypatch):
     monkeypatch.setattr(routing, "GPU", DEVICE)
     with lstm_triton.use_backend("auto"):
         yield
-
-
-@pytest.fixture
-def prefers_cudnn(monkeypatch):
-    """To the streamed kernels at any size, as `auto` does for a wide layer with a large batch."""
-    monkeypatch.setattr(routing, "MOST_STREAMED_WEIGHTS", 0)
 
 
 def _launched(left_out):

@@ -137,8 +137,8 @@ def test_the_streamed_rows_are_read(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN")
-@pytest.mark.parametrize("name, auto_takes", [("speech", "aten"), ("exact", "aten"), ("textbook_gru", "streamed")])
-def test_the_streamed_kernels_are_timed_whatever_auto_takes(name, auto_takes, auto, prefers_cudnn, launches):
+@pytest.mark.parametrize("name, auto_takes", [("speech", "streamed"), ("exact", "aten"), ("textbook_gru", "streamed")])
+def test_the_streamed_kernels_are_timed_whatever_auto_takes(name, auto_takes, auto, launches):
     small = rows.shrunk(FEATURES[name])
     result = compare(replace(small, hidden=20, projection=min(small.projection, 7)), torch.device(DEVICE), rounds=2)
     assert result.path.startswith(auto_takes) and not result.wrong and "streamed_backward" in launches

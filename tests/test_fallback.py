@@ -154,8 +154,9 @@ def test_stock_calls_that_cudnn_should_win_go_to_it(launches):
         with unlike_torch_nn:
             assert explain(wide, x).path == "streamed"
     with rnn_tf32(False):
-        assert explain(narrow, x).path == "streamed"
-        assert_within(evaluate(wide.eval(), x), evaluate_in_float64(wide, x), TOLERANCES["float32"])
+        assert explain(narrow, x).path == "aten"
+        assert_within(evaluate(narrow.eval(), x), evaluate_in_float64(narrow, x), TOLERANCES["float32"])
+    assert explain(wide.half(), x[:, :2].half()).path == "aten"
     assert not launches
 
 
@@ -166,7 +167,7 @@ def test_a_single_step_stays_on_the_kernels(name):
     )
 
 
-def test_backward_in_eval_mode_asks_cudnn_for_training_without_dropout(monkeypatch, prefers_cudnn):
+def test_backward_in_eval_mode_asks_cudnn_for_training_without_dropout(monkeypatch):
     seen, operator = [], torch.gru
     monkeypatch.setitem(
         aten.STOCK_OPERATORS, "gru", lambda *arguments: seen.append(arguments[5:7]) or operator(*arguments)
@@ -179,7 +180,7 @@ def test_backward_in_eval_mode_asks_cudnn_for_training_without_dropout(monkeypat
     assert seen == [(0.0, True), (0.0, False)]
 
 
-def test_more_steps_than_cudnn_takes_stay_on_the_kernels(prefers_cudnn):
+def test_more_steps_than_cudnn_takes_stay_on_the_kernels():
     module = make("tanh", 2, features=1)
     with rnn_tf32(False):
         assert [explain(module, sequence(module, steps, 1)).path for steps in (65_535, 65_536)] == ["aten", "streamed"]

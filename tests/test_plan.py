@@ -54,3 +54,9 @@ def test_a_layer_has_few_size_classes(cell, hidden):
         )
         <= 4
     )
+
+
+def test_a_default_plan_does_not_ask_the_device_about_clusters():
+    """Asking compiles a kernel."""
+    limits = device(132, clusters=True)._replace(clusters=None)
+    assert make_plan(signature(CELLS["lstm"], 256), 32, limits).tiling.uses_mailboxes

@@ -234,7 +234,7 @@ def test_torch_nn_is_kept_where_it_wins_unless_the_kernels_were_asked_for(auto, 
             assert explain(module, x).path == "resident" and tune(module, x)[0].kept == "default"
 
 
-def test_the_kernels_are_kept_where_auto_would_pass_over_them(auto, prefers_cudnn, launches, monkeypatch):
+def test_the_kernels_are_kept_where_auto_would_pass_over_them(auto, launches, monkeypatch):
     layer, x = lstm_triton.LSTM(5, 20).to(DEVICE), torch.randn(3, 2, 5).to(DEVICE)
     monkeypatch.setattr(choices, "candidate_plans", lambda *args: {"default": None})
     rig(monkeypatch, default=1)

@@ -1,6 +1,6 @@
 """Plans for the resident kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ...definitions.cell import Cell
 from .sizes import Limits, Plan, Resident, cdiv
@@ -96,14 +96,20 @@ def _shared_plan(tiling: Resident, batch: int, directions: int, limits: Limits) 
     return Plan(tiling, (groups * tiling.blocks, directions), f"W_hh fits in the {memory} of {owners}")
 
 
-def shared_plans(cell: Cell, hidden: int, batch: int, directions: int, limits: Limits) -> list[Plan]:
-    """Every way in which several blocks of this device can share the layer."""
-    tilings = _shared_tilings(cell, hidden, limits) if hidden <= WIDEST else ()
+def shared_plans(
+    cell: Cell, hidden: int, batch: int, directions: int, limits: Limits, allows: Callable[[Resident], bool]
+) -> list[Plan]:
+    """Every allowed way in which several blocks of this device can share the layer."""
+    tilings = filter(allows, _shared_tilings(cell, hidden, limits) if hidden <= WIDEST else ())
     return [plan for each in tilings if (plan := _shared_plan(each, batch, directions, limits))]
 
 
 def step_nanoseconds(plan: Plan, cell: Cell, batch: int, directions: int, limits: Limits) -> float:
-    """An estimate, for ranking the plans of a layer that several blocks share."""
+    """A rough estimate, to leave hopeless plans untimed.
+
+    A turn has a fixed cost, and one for each KB of weights. A lone tile then waits for its whole message, and one of
+    two mostly for the reading.
+    """
     t = plan.tiling
     assert isinstance(t, Resident)
     kilobytes = t.units * t.chunk * 2 / 1024
@@ -118,16 +124,15 @@ def step_nanoseconds(plan: Plan, cell: Cell, batch: int, directions: int, limits
     return in_turn * _rounds(t, batch, plan.groups) * t.tiles * turn
 
 
-def _has_run_on_a_gpu(plan: Plan) -> bool:
+def _has_run_on_a_gpu(tiling: Resident) -> bool:
     """Clusters and parked weights have not. They are left to `tune` and the sweep, which check what they time."""
-    assert isinstance(plan.tiling, Resident)
-    return not (plan.tiling.in_cluster or plan.tiling.parked)
+    return not (tiling.in_cluster or tiling.parked)
 
 
 def best_resident_plan(cell: Cell, hidden: int, batch: int, directions: int, limits: Limits) -> Plan | None:
     if hidden <= CHUNK:
         return _best_in_one_block(cell, hidden, batch, directions, limits.sms)
-    plans = list(filter(_has_run_on_a_gpu, shared_plans(cell, hidden, batch, directions, limits)))
+    plans = shared_plans(cell, hidden, batch, directions, limits, _has_run_on_a_gpu)
     plans = [plan for plan in plans if plan.grid[1] == directions] or plans
     # The fewest units in a block that give each tile of samples blocks of its own, or else the most, with two tiles.
     for plan in plans:

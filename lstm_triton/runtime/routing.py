@@ -55,11 +55,11 @@ def _cudnn_would_run(signature: Signature) -> bool:
     return cudnn_enabled() and aten.obstacle(s) is None and not s.very_long and s.dtype == s.state_dtype
 
 
-def _streams_too_much(signature: Signature, batch: int) -> bool:
-    """The streamed kernels read the weights again for every 32 samples, and cuDNN's matmuls take larger tiles."""
+def _streaming_wins(signature: Signature, batch: int) -> bool:
+    """Against cuDNN, as measured in TF32 alone. The kernels read the weights again for every 32 samples."""
     s = signature
     weights = s.directions * s.hidden * s.width * (s.cell.gates + s.projected)
-    return weights << batch_class(batch) > MOST_STREAMED_WEIGHTS
+    return s.dtype == torch.float32 and not s.exact and weights << batch_class(batch) <= MOST_STREAMED_WEIGHTS
 
 
 def batch_class(batch: int) -> int:
@@ -72,10 +72,12 @@ def _eager_route(signature: Signature, batch: int, observed: bool) -> Route:
     if route.backend is not fused:
         return route
     s = signature
-    if s.backend == "auto" and _cudnn_would_run(s) and _streams_too_much(s, batch):
+    if s.backend == "auto" and _cudnn_would_run(s) and not _streaming_wins(s, batch):
         plan = kernel_device.default_plan_for(signature, 1)  # the family does not depend on the batch
         if plan.family == "streamed":
-            return Route(aten, f"{plan.reason}, and at this size cuDNN is likely to beat the streamed kernels")
+            return Route(
+                aten, f"{plan.reason}, and the streamed kernels are not known to beat cuDNN at this size and precision"
+            )
     return Route(fused, opaque=observed)
 
 
