@@ -13,7 +13,6 @@ from .product import Product, Term, Transposed
 
 HEIGHT, WIDTH, WARPS, AHEAD, BLOCKS_ON_SM = 128, 128, 8, 1, 2
 PIECE, ADDED_AT_ONCE = grouped.PIECE.value, grouped.ADDED_AT_ONCE.value
-ROUNDS = 1  # of jobs, where sharing the depth can make that many
 LEAST_SHARE = 256  # below this, storing and adding the parts takes longer than computing them
 MOST_SHARE = 16384  # the tensor cores' sums truncate, so the error grows with their length
 ADDRESS = Pointer(torch.float32, aligned=False)
@@ -60,7 +59,7 @@ class GroupedProducts:
             (cdiv(each.height, HEIGHT) * cdiv(each.width, WIDTH), sum([term.depth for term in each.terms]))
             for each in products
         ]
-        even_share = sum([tiles * depth for tiles, depth in sizes]) // (self.slots * ROUNDS)
+        even_share = sum([tiles * depth for tiles, depth in sizes]) // self.slots
         longest = min(max(even_share, LEAST_SHARE), MOST_SHARE)
         jobs, arguments, sums, alive = 0, [], [], []
         for (out, height, width, transposed, _), (tiles, depth) in zip(products, sizes, strict=True):
