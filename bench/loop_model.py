@@ -102,7 +102,10 @@ def _steps(loop: Sequence[Instruction]) -> list[_Step]:
     spins = [address for address, target in jumps if target < address]
     skips = {address: target for address, target in jumps if any(address < spin < target for spin in spins)}
     kept = [each for each in loop if not any(address < each.address < target for address, target in skips.items())]
-    return [_Step(each, receives=each.address in skips or "TRYWAIT" in each.modifiers) for each in kept]
+    # A wavefront's layer falls behind until its input is there when it looks, so that spin is no wait for a message.
+    reloads = [each.address for each in loop if each.reloads_blank]
+    polls = {address for address, target in skips.items() if not any(address < at < target for at in reloads)}
+    return [_Step(each, receives=each.address in polls or "TRYWAIT" in each.modifiers) for each in kept]
 
 
 @dataclass

@@ -38,6 +38,11 @@ class Instruction:
     def modifiers(self) -> list[str]:
         return self.text.split()[0].split(".")[1:]
 
+    @property
+    def reloads_blank(self) -> bool:
+        """Only a wavefront's wait for its input has volatile loads."""
+        return self.name == "LDG" and "SYS" in self.modifiers
+
     @cached_property
     def branch_target(self) -> int | None:
         return int(found[1], 16) if (found := re.match(r"BRA.*0x([0-9a-f]+)", self.text)) else None
@@ -74,9 +79,22 @@ def loops(code: Sequence[Instruction]) -> list[list[Instruction]]:
     ]
 
 
+def _matrix_loops(code: Sequence[Instruction]) -> list[list[Instruction]]:
+    return [loop for loop in loops(code) if any("MMA" in each.name for each in loop)]
+
+
+def _reloads(loop: Sequence[Instruction]) -> int:
+    return sum(each.reloads_blank for each in loop)
+
+
 def time_loop(code: Sequence[Instruction]) -> list[Instruction]:
-    """The shortest loop with a matrix instruction. Empty if there is none."""
-    return min((loop for loop in loops(code) if any("MMA" in each.name for each in loop)), key=len, default=[])
+    """The shortest loop with a matrix instruction, other than a wavefront's relay. Empty if there is none."""
+    return min(_matrix_loops(code), key=lambda loop: (_reloads(loop), len(loop)), default=[])
+
+
+def relay_loop(code: Sequence[Instruction]) -> list[Instruction]:
+    """Of a wavefront's kernel. It waits for more values than the time loop does."""
+    return max(_matrix_loops(code), key=_reloads)
 
 
 @dataclass(frozen=True)

@@ -46,14 +46,15 @@ def backward(stack: Stack, call: Call, y: Any, kept: Sequence[Any], upstream: Up
     d_weights_at = tuple(map(address, d_weights)) or stack.no_weights
 
     # The layers take turns on these.
-    (words, cleared), vector_words = schedule.backward_scratch, schedule.vector_words if needs.weights else 0
+    wavefront, vector_words = schedule.backward_wavefront, schedule.vector_words if needs.weights else 0
+    words, cleared = (wavefront.scratch_words(rows), 0) if wavefront else schedule.backward_scratch
     d_pre = x.new_empty(rows, stack.slots_row, dtype=s.dtype)
     d_projection = x.new_empty(rows, stack.output_row, dtype=s.dtype) if s.projected else None
-    scratch = x.new_empty(words + vector_words, dtype=torch.float32)
+    scratch = x.new_empty(words + vector_words * (wavefront.layers if wavefront else 1), dtype=torch.float32)
     scratch_at = scratch.data_ptr()
     buffers_at = (*addresses((d_traced, d_pre, d_projection)), vector_words and scratch_at + 4 * words)
     if cleared:
-        stack.layers[-1].products.clear(stream, scratch_at, cleared)
+        stack.layers[-1].products.clear(stream, scratch_at, cleared, 0)
 
     for layer in reversed(stack.layers):
         index, products, own_weights = layer.index, layer.products, layer.pick(weights_at)
@@ -62,13 +63,21 @@ def backward(stack: Stack, call: Call, y: Any, kept: Sequence[Any], upstream: Up
         if index:
             states_at = tuple([further(each, stack.state_strides, index * batch) for each in states_at])  # type: ignore[assignment]
         arguments: Any = (steps, batch, own_weights, sequences_at, *states_at, saved_at, gradients_at, scratch_at)
-        schedule.loops.backward_kernel.launch(schedule.grid, stream, arguments)
+        is_relayed = wavefront and index % wavefront.layers  # a relay has found the gradient of its input
+        if not wavefront:
+            schedule.loops.backward_kernel.launch(schedule.grid, stream, arguments)
+        else:
+            if index in wavefront.launches:
+                products.clear(stream, scratch_at, words, wavefront.blank)
+                masks = [(None, None, None if each.mask is None else dense(each.mask)) for each in between[:index]]
+                wavefront.launch(index, stream, call, rows, weights_at, masks, arguments)
+            gradients_at = wavefront.gradients_of(index, gradients_at, scratch_at, rows)
 
         if index:
             below = between[index - 1]
             given = dense(below.y if below.mask is None else below.x)
             source: Any = (given.data_ptr(), batch * stack.output_row, stack.output_row)
-            dx: Any = torch.empty_like(given)
+            dx: Any = None if is_relayed else torch.empty_like(given)
         else:
             given, source = strided_input(x, batch, s.batch_first, stack.input_vector, s.vetted)
             dx = empty_like_rows(x, s.features, x.dtype, s.batch_first) if needs.x else None
@@ -81,17 +90,19 @@ def backward(stack: Stack, call: Call, y: Any, kept: Sequence[Any], upstream: Up
                 unprojected=layer.saved_tensor(saved, "unprojected", rows),
                 d_projection=d_projection,
             )
-            _large_gradients(layer, call, schedule.run_products, stream, d_pre, given, operands, weights, d_weights, dx)
+            own = wavefront.d_pre_of(index, scratch, rows) if wavefront and is_relayed else d_pre
+            _large_gradients(layer, call, schedule.run_products, stream, own, given, operands, weights, d_weights, dx)
         if small_rows or vector_words or to_clear:
             sizes = (small_rows, batch, schedule.vector_rows, layer.features)
             first_state_at = initial_at[0] and initial_at[0] + index * batch * stack.state_strides[0]
             arguments = (source, own_weights, sequences_at, first_state_at, 0 if y is None else y.data_ptr(), saved_at)
-            targets = (layer.pick(d_weights_at), 0 if dx is None else dx.data_ptr(), scratch_at, to_clear)
+            targets = (layer.pick(d_weights_at), 0 if dx is None else dx.data_ptr(), (scratch_at, to_clear, 0))
             grid = products.gradients_grid(small_rows, to_clear)
             products.gradients_kernel.launch(grid, stream, (*sizes, *arguments, gradients_at, *targets))
 
         if index:
             y = None if not stack.reads_output else given if below.mask is None else dense(below.y)
+        if index and not is_relayed:
             dy = dx if below.mask is None else _dropout_backward(dx, below.mask, call.dropout_scale).contiguous()
             dy_at = (dy.data_ptr(), batch, 1)
     return Downstream(dx, d_initial or (None,) * len(call.states), d_weights)

@@ -44,8 +44,9 @@ def _other_plans(default: Plan, s: Signature, batch: int, limits: Limits) -> Ite
 def candidate_plans(signature: Signature, batch: int, limits: Limits) -> dict[str, Plan]:
     """By name, with "default" first."""
     s, default = signature, make_plan(signature, batch, limits)
-    plans = {"default": default}
-    plans |= {name: plan for name, plan in _other_plans(default, s, batch, limits) if plan.tiling != default.tiling}
+    alone = make_plan(s.of_layer(0), batch, limits)
+    plans = {"default": default} | ({"layer by layer": alone} if default.layers > 1 else {})
+    plans |= {name: plan for name, plan in _other_plans(alone, s, batch, limits) if plan.tiling != alone.tiling}
     if limits.is_hopper and s.dtype == torch.float32 and not s.exact and not s.one_step:
         plans["grouped products"] = default._replace(grouped=True)
     return plans

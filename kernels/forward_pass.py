@@ -32,8 +32,9 @@ def forward(stack: Stack, call: Call) -> tuple[Result, list[Tensor | None]]:
         initial_at, final = stack.no_states, [x.new_empty(*each, dtype=s.state_dtype) for each in schedule.state_shapes]
     final_at = tuple(map(address, final))
     kept: list[Any] = [x.new_empty(rows * stack.saved_row_bytes, dtype=torch.uint8)] if s.differentiable else []
+    wavefront, between = schedule.forward_wavefront, []
     if not schedule.single_step:  # the layers take turns on these
-        words, cleared = schedule.forward_scratch
+        words, cleared = (wavefront.scratch_words(rows),) * 2 if wavefront else schedule.forward_scratch
         projected = x.new_empty(rows, stack.projected_row, dtype=s.dtype)
         scratch = x.new_empty(words, dtype=torch.float32) if words else None
         projected_at, scratch_at = projected.data_ptr(), 0 if scratch is None else scratch.data_ptr()
@@ -41,10 +42,14 @@ def forward(stack: Stack, call: Call) -> tuple[Result, list[Tensor | None]]:
     y: Any = None
     traces: tuple[Trace, ...] = ()
     for layer in stack.layers:
+        # Such a layer's input is not there yet. A relay will write it, and apply the mask that is drawn here.
+        is_relayed = wavefront and layer.index % wavefront.layers
         if layer.index:
             x, mask = torch.native_dropout(y, call.dropout, True) if call.dropout else (y, None)
             if kept:
                 kept += (y, None, None) if mask is None else (y if stack.reads_output else None, x, mask)
+            if is_relayed:
+                between.append(kept[-3:] if kept else (None, None, mask))
             source = (x.data_ptr(), batch * stack.output_row, stack.output_row)
             initial_at, final_at = (
                 further(initial_at, stack.state_strides, batch),
@@ -69,13 +74,19 @@ def forward(stack: Stack, call: Call) -> tuple[Result, list[Tensor | None]]:
             continue
         products = layer.products
         small_rows = rows if rows <= products.most_rows else 0
-        if not small_rows:
+        if not small_rows and not is_relayed:
             w_ih = layer.own(weights).w_ih
             schedule.run_products(
                 large.projections(layer.signature, rows, layer.time_major(x), w_ih, projected), stream
             )
-        if small_rows or cleared:
-            arguments = (small_rows, batch, layer.features, source, own_weights, projected_at, scratch_at, cleared)
+        if (small_rows or cleared) and not is_relayed:
+            clearing = (scratch_at, cleared, wavefront.blank if wavefront else 0)
+            arguments: Any = (small_rows, batch, layer.features, source, own_weights, projected_at, clearing)
             products.project_kernel.launch(products.project_grid(small_rows, cleared), stream, arguments)
-        schedule.loops.forward_kernel.launch(schedule.grid, stream, (steps, batch, projected_at, *operands, scratch_at))
+        arguments = (steps, batch, projected_at, *operands, scratch_at)
+        if not wavefront:
+            schedule.loops.forward_kernel.launch(schedule.grid, stream, arguments)
+        elif layer.index in wavefront.launches:
+            wavefront.launch(layer.index, stream, call, rows, weights_at, between, arguments)
+            between = []
     return Result(y, final, traces), kept

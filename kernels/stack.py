@@ -12,9 +12,10 @@ from ..call import Signature
 from ..definitions.cell import Weights
 from . import device
 from .buffers import output_buffers, reads_output, saved_buffers, saved_offsets, saved_row_bytes
-from .plan import Resident, Streamed, tile_count
+from .plan import Resident, Streamed, cdiv, tile_count
 from .products.launcher import Products, RunProducts, runner_of_lists
 from .resident.launcher import ResidentLoops
+from .resident.wavefront.launcher import Wavefront, WavefrontLoops
 from .step.arguments import Types
 from .streamed.launcher import StreamedLoops
 
@@ -70,6 +71,8 @@ class Schedule(NamedTuple):
     vector_rows: int  # of `Gradients.vectors`
     vector_words: int
     run_products: RunProducts  # of a large call
+    forward_wavefront: Wavefront | None = None  # which then has the scratch memory, and launches the time loops
+    backward_wavefront: Wavefront | None = None
 
 
 class Stack:
@@ -94,10 +97,12 @@ class Stack:
         plan = device.plan_for(s, batch)
         if plan.tiling not in self._loops:
             family: Any = ResidentLoops if isinstance(plan.tiling, Resident) else StreamedLoops
-            self._loops[plan.tiling] = family(self.types, plan.tiling)
+            self._loops[plan.tiling] = (WavefrontLoops if plan.layers > 1 else family)(self.types, plan.tiling)
         loops = self._loops[plan.tiling]
         forward, backward = (Scratch(*loops.scratch_words(plan, batch, is_backward)) for is_backward in (False, True))
         single_step = (tile_count(loops.tiling, s.hidden, batch), s.directions) if plan.single_step else None
-        vectors = (rows := loops.vector_rows(plan, batch)), rows * self.types.vector_row
-        sizes = (s.state_shapes(batch), forward, backward, *vectors)
-        return Schedule(loops, plan.grid, single_step, *sizes, runner_of_lists(s, plan))
+        vector_rows = loops.vector_rows(plan, batch)
+        vector_words = cdiv(vector_rows * self.types.vector_row, 4) * 4  # so that a second layer's are aligned too
+        sizes = (s.state_shapes(batch), forward, backward, vector_rows, vector_words)
+        wavefronts = [Wavefront(loops, plan, batch, vector_words, each) for each in (False, True) if plan.layers > 1]
+        return Schedule(loops, plan.grid, single_step, *sizes, runner_of_lists(s, plan), *wavefronts)

@@ -58,13 +58,15 @@ def _jobs(launch: Launch, s: Signature) -> list[Job]:
     if launch.kernel.name == "project_input":
         return [_job(rows, features, gates, s.directions)]
     of_weights = [(gates, features), (gates, s.width)] + [(s.width, s.hidden)] * s.projected
-    of_input = _job(rows, s.directions * gates, features, 1)
-    return [of_input] + [_job(height, rows, width, s.directions) for height, width in of_weights]
+    of_input = [_job(rows, s.directions * gates, features, 1)] if launch.arguments["dx"] else []
+    return of_input + [_job(height, rows, width, s.directions) for height, width in of_weights]
 
 
 def of_launch(launch: Launch, signature: Signature) -> float:
     """One of `small.py`'s. With no rows it only clears scratch memory and sums the biases' gradients."""
-    microseconds = rates.PRODUCT_LAUNCH + 4 * launch.arguments["cleared"] / rates.HBM_BYTES_PER_MICROSECOND
+    microseconds = (
+        rates.PRODUCT_LAUNCH + 4 * small.Clearing(*launch.arguments["clearing"]).words / rates.HBM_BYTES_PER_MICROSECOND
+    )
     if not launch.arguments["rows"]:
         return microseconds
     tile_bytes = small.ROWS.value * small.COLUMNS.value * signature.dtype.itemsize

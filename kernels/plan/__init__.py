@@ -4,10 +4,11 @@ from ...call import Signature
 from .resident import CHUNK, WIDEST, best_resident_plan
 from .sizes import Limits, Plan, Product, Resident, Streamed, cdiv
 from .streamed import best_streamed_plan, product_tiles, step_products, streamed_plan, streamed_tilings, tile_count
+from .wavefront import relay_of, wavefront_plan
 
 __all__ = [
     "CHUNK", "WIDEST", "Limits", "Plan", "Product", "Resident", "Streamed", "cdiv", "make_plan", "product_tiles",
-    "step_products", "streamed_plan", "streamed_tilings", "tile_count",
+    "relay_of", "step_products", "streamed_plan", "streamed_tilings", "tile_count",
 ]  # fmt: skip
 
 MOST_SMALL_ROWS = 4096  # of steps times batch: above this, the products go to cuBLAS at any width
@@ -24,7 +25,7 @@ def make_plan(signature: Signature, batch: int, limits: Limits) -> Plan:
     elif s.exact:
         reason = "TF32 is off, so float32 must be exact"
     elif plan := best_resident_plan(s.cell, s.hidden, batch, s.directions, limits):
-        return plan
+        return wavefront_plan(s, batch, limits) or plan
     elif s.hidden > WIDEST:
         reason = f"W_hh does not fit on the chip beyond a width of {WIDEST}"
     else:

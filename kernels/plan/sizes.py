@@ -32,10 +32,24 @@ class Resident(NamedTuple):
     in_cluster: bool = False  # the blocks write into each other's shared memory
     parked: int = 0  # pieces of W_hh, each [units, chunk], that a block keeps in shared memory
     loads_first: bool = False  # the next turn's rows are loaded before the product, and not after the send
+    layers: int = 1  # the most that run side by side, as a wavefront
 
     @property
     def uses_mailboxes(self) -> bool:
         return self.blocks > 1 and not self.in_cluster
+
+
+class Relay(NamedTuple):
+    """Compile-time sizes of the product between two layers of a wavefront. In a kernel it is RELAY."""
+
+    backward: bool
+    depth: int
+    width: int
+    stride: int  # between the operand's rows
+    pieces: int  # of the depth
+    columns: int  # in a block
+    blocks: int  # in a group, which has all the columns
+    warps: int
 
 
 class Streamed(NamedTuple):
@@ -72,6 +86,8 @@ class Plan(NamedTuple):
     reason: str
     single_step: bool = False  # forward is one launch that also projects the input
     grouped: bool = False  # a large call's products go to the grouped kernel, and not to cuBLAS
+    layers: int = 1  # that run side by side, each on a grid like this one
+    relay_rows: int = 0  # more such grids, for the relay between each two of them
 
     @property
     def groups(self) -> int:

@@ -11,7 +11,7 @@ from ...definitions.cell import Weights
 from ..device import limits_of
 from ..plan import Plan, cdiv, most_rows_of_small_call
 from ..step.arguments import Types
-from ..triton_internals import INT32, Kernel, Pointer, active_driver
+from ..triton_internals import INT32, INT64, Kernel, Pointer, active_driver
 from . import cublas, small
 from .grouped_launcher import GroupedProducts
 from .product import Product
@@ -50,7 +50,7 @@ class Products:
         self.most_rows, self.directions, self.jobs = most_rows_of_small_call(s), s.directions, small.JOBS * s.directions
         self.gate_tiles, self.feature_tiles = cdiv(s.cell.gates * s.hidden, COLUMNS), cdiv(s.features, COLUMNS)
         self.weight_tiles = s.cell.gates * cdiv(s.hidden, ROWS) * max(self.feature_tiles, cdiv(s.width, COLUMNS))
-        self._input = t.input(s.input_dtype)
+        self._input, self._clearing = t.input(s.input_dtype), small.Clearing(t.scratch, INT64, INT32)
         # What the products never read is compiled out, so that calls which differ only in that share their kernels.
         self._w_ih = Weights(t.weights.w_ih, None)
         padding = Sequences(lengths=None if s.packed else t.sequences.lengths)
@@ -62,13 +62,13 @@ class Products:
     @cached_property
     def project_kernel(self) -> Kernel:
         t = self.types
-        types = (INT32, INT32, INT32, self._input, self._w_ih, t.rows, t.scratch, INT32)
+        types = (INT32, INT32, INT32, self._input, self._w_ih, t.rows, self._clearing)
         return Kernel(small.project_input, types, (t.input_vector, t.stages[0]), WARPS, registers=255)
 
     @cached_property
     def gradients_kernel(self) -> Kernel:
         t = self.types
-        types = (*self._gradient_types, t.scratch, INT32)
+        types = (*self._gradient_types, self._clearing)
         return Kernel(small.parameter_gradients, types, (t.input_vector, t.stages), WARPS, registers=255)
 
     def project_grid(self, rows: int, cleared: int) -> tuple[int, int]:
@@ -79,8 +79,7 @@ class Products:
             return max(self.gate_tiles, _clearing_blocks(cleared)), self.jobs
         return max(self.weight_tiles, (rows + ROWS - 1) // ROWS * self.feature_tiles), self.jobs
 
-    def clear(self, stream: int, scratch: int, words: int) -> None:
-        """For the first time loop of a backward pass, which no other launch comes before."""
-        self.gradients_kernel.launch(
-            (_clearing_blocks(words), self.jobs), stream, (*self._no_gradients, scratch, words)
-        )
+    def clear(self, stream: int, scratch: int, words: int, bits: int) -> None:
+        """For a time loop of a backward pass that no other launch can do it for."""
+        grid = (_clearing_blocks(words), self.jobs)
+        self.gradients_kernel.launch(grid, stream, (*self._no_gradients, (scratch, words, bits)))

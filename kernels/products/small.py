@@ -4,6 +4,8 @@ Each job deals its tiles out to however many blocks there are. Both launches als
 A tile has 32 rows, which keeps `tl.dot` on `mma.sync`.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -18,12 +20,18 @@ ROWS, COLUMNS, PIECE = tl.constexpr(32), tl.constexpr(64), tl.constexpr(32)
 CLEARED_AT_ONCE = tl.constexpr(2048)
 
 
+class Clearing(NamedTuple):
+    scratch: Any
+    words: Any  # a multiple of four
+    bits: Any  # that each word gets: zeros, or a wavefront's blanks
+
+
 @triton.jit
-def _clear(scratch: tl.tensor, words: tl.tensor) -> None:
-    """`words` is a multiple of four."""
+def _clear(clearing: Clearing) -> None:
+    at, words = clearing.scratch.to(tl.pointer_type(tl.int32)), clearing.words
     for start in range(tl.program_id(0) * CLEARED_AT_ONCE, words, tl.num_programs(0) * CLEARED_AT_ONCE):
         word = start // 4 * 4 + tl.arange(0, CLEARED_AT_ONCE)
-        tl.store(scratch + word, 0.0, word < words // 4 * 4)
+        tl.store(at + word, clearing.bits, word < words // 4 * 4)
 
 
 @triton.jit
@@ -47,8 +55,7 @@ def project_input(
     x: Input,
     weights: Weights,
     projected: tl.tensor,
-    scratch: tl.tensor,
-    cleared: tl.int32,
+    clearing: Clearing,
     VECTOR: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
@@ -57,7 +64,7 @@ def project_input(
     features, x = in_vectors(features, x, VECTOR)
     direction = tl.program_id(1)
     if direction == 0:
-        _clear(scratch, cleared)
+        _clear(clearing)
     for index in tl.range(tl.program_id(0), _tile_count(rows, SIZE), tl.num_programs(0), num_stages=1):
         row, column, total = _nth_tile(index, SIZE)
         left = input_rows(x, row.to(tl.int32), batch)
@@ -216,8 +223,7 @@ def parameter_gradients(
     gradients: Gradients,
     d_weights: Weights,
     dx: tl.tensor,
-    scratch: tl.tensor,
-    cleared: tl.int32,
+    clearing: Clearing,
     VECTOR: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
@@ -240,7 +246,7 @@ def parameter_gradients(
     if (job == 2) & (direction == 0):
         if is_given(dx):
             _input_gradient(rows, features, gradients.pre, weights, dx, FORM)
-        _clear(scratch, cleared)
+        _clear(clearing)
     if job == 3:
         if FORM.projected:
             if has_matrices:

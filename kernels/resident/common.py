@@ -30,6 +30,12 @@ def indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, layout: gl.constexpr) -> 
 
 
 @gluon.jit
+def own_direction(FORM: gl.constexpr) -> gl.tensor:
+    """With a single direction, the grid's second axis is free for a wavefront's layers."""
+    return gl.program_id(1) if FORM.directions > 1 else gl.to_tensor(0)
+
+
+@gluon.jit
 def largest_bits(values: gl.tuple) -> gl.tensor:
     """The largest magnitude at each position, as integers that order like the floats, with NaN on top."""
     magnitudes = [value.to(gl.int32, bitcast=True) & 0x7FFFFFFF for value in values]

@@ -20,13 +20,16 @@ class ResidentLoops:
     def __init__(self, types: Types, tiling: Resident) -> None:
         self.types, self.tiling, self.directions = types, tiling, types.signature.directions
 
+    @property
+    def link(self) -> Constants:
+        """Between the blocks that share a layer."""
+        link = within_cluster if self.tiling.in_cluster else through_l2
+        return Constants(self.tiling, **{name: getattr(link, name) for name in LINK_FUNCTIONS})
+
     def _compile(self, function: Any, backward: bool, *arguments: Any) -> Kernel:
         t, tiling = self.types, self.tiling
         types = (INT32, INT32, *arguments, t.scratch if tiling.uses_mailboxes else None)
-        constants: tuple[Constants, ...] = (t.stages[0], Constants(tiling))
-        if tiling.blocks > 1:
-            link = within_cluster if tiling.in_cluster else through_l2
-            constants += (Constants(tiling, **{name: getattr(link, name) for name in LINK_FUNCTIONS}),)
+        constants = (t.stages[0], Constants(tiling), *[self.link] * (tiling.blocks > 1))
         kernel = Kernel(function, types, constants, tiling.warps, cooperative=tiling.uses_mailboxes, registers=255)
         if tiling.in_cluster:
             slot_bytes = within_cluster.slot_bytes(Constants(tiling), backward)

@@ -9,6 +9,7 @@ from ..step.arguments import Gradients
 from ..step.backward import fetch, output_gradient_pointers
 from ..step.tiles import Place, Tile, gate_pointers, is_given, load_each, pointers
 from .common import neighbours
+from .wavefront.blanks import without_blanks
 
 
 @gluon.constexpr_function
@@ -93,3 +94,30 @@ def start_fetch(
     tile: Tile, place: Place, sequences: Sequences, saved: Saved, gradients: Gradients, FORM: gl.constexpr
 ) -> gl.tuple:
     return [set_aside(each) for each in fetch(tile, place, sequences, saved, gradients, FORM)]
+
+
+@gluon.jit
+def await_input(
+    x: gl.tuple, projected: gl.tensor, tile: Tile, place: Place, FORM: gl.constexpr, TILING: gl.constexpr
+) -> gl.tuple:
+    """`x` was loaded for this place and set aside. In a wavefront, the layer below may not have got so far by then."""
+    if TILING.layers > 1:
+        x = without_blanks(x, pointers(projected, place.row, tile, FORM.gates, FORM), FORM.hidden)
+    return x
+
+
+@gluon.jit
+def await_gradient(
+    waiting: gl.tuple,
+    tile: Tile,
+    place: Place,
+    sequences: Sequences,
+    gradients: Gradients,
+    FORM: gl.constexpr,
+    TILING: gl.constexpr,
+) -> gl.tuple:
+    """Likewise for the gradient of y, among what `start_fetch` gave, and the layer above."""
+    pre, before, dy, d_others = waiting
+    if TILING.layers > 1:
+        dy = without_blanks(dy, output_gradient_pointers(tile, place, sequences, gradients, FORM), 0)
+    return pre, before, dy, d_others

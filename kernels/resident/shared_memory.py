@@ -60,7 +60,7 @@ def _words(outputs: int, inputs: int) -> str:
 
 
 @gluon.constexpr_function
-def _repeated(dtype: gl.dtype, count: int) -> tuple[gl.dtype, ...]:
+def repeated(dtype: gl.dtype, count: int) -> tuple[gl.dtype, ...]:
     return (dtype,) * count
 
 
@@ -75,7 +75,7 @@ def load_floats(at: gl.tensor, OFFSET: gl.constexpr, PACK: gl.constexpr) -> gl.t
 def load_integers(at: gl.tensor, OFFSET: gl.constexpr, COUNT: gl.constexpr) -> gl.tuple:
     """For each address the COUNT integers from there on, as COUNT tensors."""
     return gl.inline_asm_elementwise(
-        _access("ld", COUNT, 0, COUNT, OFFSET), _words(COUNT, 1), [at], _repeated(gl.int32, COUNT), False, 1
+        _access("ld", COUNT, 0, COUNT, OFFSET), _words(COUNT, 1), [at], repeated(gl.int32, COUNT), False, 1
     )
 
 
@@ -83,7 +83,7 @@ def load_integers(at: gl.tensor, OFFSET: gl.constexpr, COUNT: gl.constexpr) -> g
 def load_right_operands(at: gl.tensor, OFFSET: gl.constexpr, dtype: gl.constexpr) -> gl.tuple:
     """Two [16, 8] operands. Lane n gives the address of eight values of column n % 8, from depth n // 8 * 8 on."""
     return gl.inline_asm_elementwise(
-        _access("ldmatrix", 4, 0, 4, OFFSET), _words(4, 4), [at], _repeated(dtype, 2), False, 4
+        _access("ldmatrix", 4, 0, 4, OFFSET), _words(4, 4), [at], repeated(dtype, 2), False, 4
     )
 
 
@@ -91,7 +91,7 @@ def load_right_operands(at: gl.tensor, OFFSET: gl.constexpr, dtype: gl.constexpr
 def load_halves(at: gl.tensor, OFFSET: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
     """Eight 16-bit values at a time."""
     ptx: gl.constexpr = _access("ld", 4, 0, 4, OFFSET)
-    return gl.inline_asm_elementwise(ptx, _words(4, 8), [at], _repeated(dtype, 1), False, 8)[0]
+    return gl.inline_asm_elementwise(ptx, _words(4, 8), [at], repeated(dtype, 1), False, 8)[0]
 
 
 @gluon.jit

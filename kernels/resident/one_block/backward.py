@@ -40,7 +40,7 @@ from ...step.tiles import (
 from ...triton_internals import barrier
 from .. import shared_memory
 from ..common import indices, largest_bits, neighbours, operand_type, scales
-from ..reading_ahead import prefetch_saved, set_aside, start_fetch, take_up
+from ..reading_ahead import await_gradient, prefetch_saved, set_aside, start_fetch, take_up
 from .layouts import (
     backward_layout,
     for_result_columns,
@@ -219,7 +219,7 @@ def resident_backward(
     totals = zeros(tile, FORM.slots + FORM.peepholes)  # of the vectors' gradients, over all steps
     place = place_of(needed - 1, needed, tile, sequences, batch, FORM)
     first = fetch(tile, place, sequences, saved, gradients, FORM)
-    waiting = [set_aside(each) for each in first]
+    waiting = await_gradient([set_aside(each) for each in first], tile, place, sequences, gradients, FORM, TILING)
 
     SUMS: gl.constexpr = 4 * FORM.exchanged * TILING.samples * TILING.warps
     allocations, written, free = shared_memory.reserve(BUFFER, len(bias) * BIAS * PARKS_BIAS, SUMS)
@@ -247,6 +247,7 @@ def resident_backward(
         if TILING.samples > 2:  # no load can pass those stores, so it finds this step's registers free
             waiting = start_fetch(tile, coming, sequences, saved, gradients, FORM)
         _multiply_and_send(recurrent, held, early_unscale, free, tile, FORM, TILING)
+        waiting = await_gradient(waiting, tile, coming, sequences, gradients, FORM, TILING)
         barrier()
         written, free = free, written
         place = coming

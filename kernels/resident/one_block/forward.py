@@ -31,7 +31,7 @@ from ...step.tiles import (
 from ...triton_internals import barrier
 from .. import shared_memory
 from ..common import indices, largest_bits, neighbours, operand_type, scale_for, unscale_for
-from ..reading_ahead import load_input, prefetch_input, set_aside, take_up
+from ..reading_ahead import await_input, load_input, prefetch_input, set_aside, take_up
 from .layouts import (
     for_result_columns,
     forward_layout,
@@ -156,8 +156,8 @@ def resident_forward(
 ) -> None:
     """The grid is (tiles of samples, directions)."""
     # The next input is loaded as soon as its registers are free. A 16-bit one leaves them at once, to be widened,
-    # unless eight samples leave no room for that.
-    LOADS_EARLY: gl.constexpr = FORM.dtype != gl.float32 and TILING.samples < 8
+    # unless eight samples leave no room for that. A wavefront must have it by the end of the step.
+    LOADS_EARLY: gl.constexpr = (FORM.dtype != gl.float32 and TILING.samples < 8) or TILING.layers > 1
     BUFFER: gl.constexpr = 8 * _row_bytes(TILING.units)
     tile, needed = own_tile(forward_layout(TILING.samples, TILING.units), sequences, steps, batch, FORM, TILING)
     held, w_unscale = hold_weights(of_direction(weights.w_hh, tile.direction), False, FORM, TILING)
@@ -165,7 +165,7 @@ def resident_forward(
     state = load_state(initial, tile, batch, sequences.order, FORM)
     place = place_of(0, needed, tile, sequences, batch, FORM)
     first_x = load_input(projected, tile, place, FORM)
-    x = set_aside(first_x)
+    x = await_input(set_aside(first_x), projected, tile, place, FORM, TILING)
     nothing = zeros(tile, FORM.states)
     blank = (zeros(tile, FORM.slots), nothing, nothing, zeros(tile, FORM.gates))
 
@@ -190,6 +190,7 @@ def resident_forward(
         if not LOADS_EARLY:
             x = set_aside(load_input(projected, tile, coming, FORM))
         _share(state[0], free, tile, FORM, TILING)
+        x = await_input(x, projected, tile, coming, FORM, TILING)  # here its branch splits no work in two
         barrier()
         written, free, place = free, written, coming
     shared_memory.release(allocations)

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from ....call import Sequences
 from ...step.tiles import Place, Tile, locate, make_tile, time_of
-from ..common import indices
+from ..common import indices, own_direction
 
 
 @gluon.jit
@@ -19,8 +19,8 @@ def own_tile(
 ) -> gl.tuple:
     """The block's tile, and the number of steps that any of its samples needs. The grid is (tiles, directions)."""
     sample, unit = indices(TILING.samples, TILING.units, layout)
-    direction = gl.program_id(1) if FORM.directions > 1 else gl.to_tensor(0)
-    tile = make_tile(direction, gl.program_id(0) * TILING.samples, sample, unit, sequences, steps, batch, FORM)
+    first = gl.program_id(0) * TILING.samples
+    tile = make_tile(own_direction(FORM), first, sample, unit, sequences, steps, batch, FORM)
     if sequences.lengths is not None:
         steps = gl.maximum(gl.max(gl.max(tile.length, 1), 0), 1)  # so that there is a step to read ahead
         # The same in every lane already, but only this tells ptxas, which then knows that the loop cannot diverge.

@@ -30,8 +30,8 @@ from ...step.tiles import (
     zeros,
 )
 from ...triton_internals import barrier
-from ..common import indices
-from ..reading_ahead import prefetch_saved, set_aside, start_fetch, take_up
+from ..common import indices, own_direction
+from ..reading_ahead import await_gradient, prefetch_saved, set_aside, start_fetch, take_up
 from .operands import allocate_operands, as_right_operand, mma_layout, right_layout, round_operands
 from .partial_sums import cell_layout
 from .turns import at_turn, before_waiting, make_tiles, samples_in_use
@@ -93,7 +93,7 @@ def resident_backward(
     TILES: gl.constexpr = TILING.tiles
     cell: gl.constexpr = cell_layout(TILING.chunk // TILING.units, TILING.units)
     for later_direction in range(FORM.directions if TILING.directions_in_turn else 1):
-        direction = gl.program_id(1) + later_direction
+        direction = own_direction(FORM) + later_direction
         group, groups = gl.program_id(0) // TILING.blocks, gl.num_programs(0) // TILING.blocks
         unit0, used = gl.program_id(0) % TILING.blocks * TILING.units, samples_in_use(batch, groups, TILING)
         sample, unit = indices(TILING.samples, TILING.units, cell)
@@ -129,7 +129,8 @@ def resident_backward(
                 done, k = turn // TILES, turn % TILES
                 tile, place = at_turn(turn, needed, tiles, used, sequences, steps, batch, True, FORM, TILING)
                 coming, at_coming = at_turn(turn + 1, needed, tiles, used, sequences, steps, batch, True, FORM, TILING)
-                fetched = [take_up(waiting[n], first_fetched[n]) for n in (0, 1, 2, 3)]
+                arrived = await_gradient(waiting, tile, place, sequences, gradients, FORM, TILING)
+                fetched = [take_up(arrived[n], first_fetched[n]) for n in (0, 1, 2, 3)]
                 if TILING.in_cluster:
                     barrier()  # the last turn's operands have been read: better to learn that before the wait
                 # The activations do not depend on dh, so the call below reuses this one's. A sum may be sent only once.

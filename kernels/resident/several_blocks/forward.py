@@ -17,8 +17,8 @@ from ...buffers import Outputs, Saved
 from ...step.forward import record, step_forward
 from ...step.tiles import load_state, load_vectors, locate, of_direction, store_state, zeros
 from ...triton_internals import barrier
-from ..common import indices
-from ..reading_ahead import load_input, prefetch_input, set_aside, take_up
+from ..common import indices, own_direction
+from ..reading_ahead import await_input, load_input, prefetch_input, set_aside, take_up
 from .operands import Received, mma_layout
 from .partial_sums import add_parts, allocate_partials, cell_layout
 from .through_l2 import reads_directly
@@ -73,7 +73,7 @@ def resident_forward(
     TILES: gl.constexpr = TILING.tiles
     cell: gl.constexpr = cell_layout(TILING.splits, TILING.units)
     for later_direction in range(FORM.directions if TILING.directions_in_turn else 1):
-        direction = gl.program_id(1) + later_direction
+        direction = own_direction(FORM) + later_direction
         group, groups = gl.program_id(0) // TILING.blocks, gl.num_programs(0) // TILING.blocks
         unit0, used = gl.program_id(0) % TILING.blocks * TILING.units, samples_in_use(batch, groups, TILING)
         sample, unit = indices(TILING.samples, TILING.units, cell)
@@ -103,9 +103,10 @@ def resident_forward(
                 coming, at_coming = at_turn(turn + 1, needed, tiles, used, sequences, steps, batch, False, FORM, TILING)
                 if TILING.in_cluster or reads_directly(TILING):
                     barrier()  # the last turn's partial sums have been read: better to learn that before the wait
+                from_input = take_up(await_input(x, projected, tile, place, FORM, TILING), first_x)
                 if TILING.peeks == "":
                     peeked = LINK.peek(link, k, message + step, False, TILING)
-                h, from_input = LINK.receive_h(link, k, message + step, peeked, FORM, TILING), take_up(x, first_x)
+                h = LINK.receive_h(link, k, message + step, peeked, FORM, TILING)
                 if TILING.loads_first:  # after the barrier, which would wait for these loads to be issued
                     x = set_aside(load_input(projected, coming, at_coming, FORM))
                 if TILING.peeks == "before the product":

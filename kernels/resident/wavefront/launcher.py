@@ -1,0 +1,127 @@
+"""Compiling and launching wavefronts.
+
+A pass's scratch memory holds each layer's mailboxes, and then the two blank buffers of each `Handover`.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ....call import Call
+from ....definitions.cell import Weights
+from ...addresses import Addresses, addresses
+from ...plan import Plan, cdiv, relay_of
+from ...triton_internals import INT32, Constants, Kernel, Pointer
+from ..launcher import ResidentLoops
+from . import roles
+from .blanks import blank_word
+from .relay import Handover
+
+ALIGNING_ROWS = 8  # so many rows of any buffer are a multiple of 16 bytes
+
+
+class WavefrontLoops(ResidentLoops):
+    def _compile_roles(self, function: Any, backward: bool, *arguments: Any) -> Kernel:
+        t, tiling = self.types, self.tiling
+        buffers = Handover(t.rows, t.rows, t.rows, t.rows, Pointer(torch.bool))
+        handovers = Handover._make([(each,) * (tiling.layers - 1) for each in buffers])
+        weights = Weights._make([each and each * tiling.layers for each in t.weights])
+        types = (weights, roles.Wave(INT32, INT32, INT32, INT32, 1.0), handovers, INT32, INT32, *arguments, t.scratch)
+        constants = (t.stages[0], Constants(tiling), self.link, Constants(relay_of(t.signature, tiling, backward)))
+        return Kernel(function, types, constants, tiling.warps, cooperative=True)
+
+    @cached_property
+    def forward_kernel(self) -> Kernel:
+        t = self.types
+        arguments = (t.rows, None, t.sequences, t.states, t.states, t.outputs, t.saved)
+        return self._compile_roles(roles.wavefront_forward, False, *arguments)
+
+    @cached_property
+    def backward_kernel(self) -> Kernel:
+        t = self.types
+        arguments = (None, t.sequences, t.states, t.states, t.saved, t.gradients)
+        return self._compile_roles(roles.wavefront_backward, True, *arguments)
+
+
+class _Launch(NamedTuple):
+    layers: int
+    grid: tuple[int, int]
+    pick: Any  # makes the kernels' `Weights` from the addresses of the stack's, given twice over
+
+
+class Wavefront:
+    """One pass of a stack at one batch size: a launch for each `plan.layers` of its layers, and one for the rest."""
+
+    def __init__(self, loops: WavefrontLoops, plan: Plan, batch: int, vector_words: int, backward: bool) -> None:
+        s = loops.types.signature
+        self._loops, self._backward, self._pairs = loops, backward, loops.tiling.layers - 1
+        self.layers, self.blank = plan.layers, blank_word(s.dtype == torch.float16)
+        self._words = (loops.scratch_words(plan, batch, backward)[0], vector_words)  # of each layer
+        self._narrow_bytes = s.hidden * s.dtype.itemsize  # of a row
+        self._wide_values, self._all_layers = (s.cell.slots if backward else s.cell.gates) * s.hidden, s.layers
+        self._row_bytes = self._narrow_bytes + self._wide_values * s.dtype.itemsize
+        self.launches: dict[int, _Launch] = {}  # by the top layer's index
+        names = s.weight_names
+        for bottom in range(0, s.layers, plan.layers):
+            layers = min(plan.layers, s.layers - bottom)
+            top = bottom + layers - 1
+            # The kernels take a fixed number of layers, from the top down. Those that they ignore wrap around.
+            starts = {name: (s.layers + top) * len(names) + offset for offset, name in enumerate(names)}
+            length = loops.tiling.layers * len(names)
+            fields = {name: slice(start, start - length, -len(names)) for name, start in starts.items()}
+            grid = (plan.grid[0], layers + (layers - 1) * plan.relay_rows)
+            self.launches[top] = _Launch(layers, grid, itemgetter(*[fields.get(name, 0) for name in Weights._fields]))
+
+    def _handover_offset(self, down: int, rows: int) -> int:
+        """In bytes, from the start of the scratch memory."""
+        return 4 * self.layers * self._words[0] + down * cdiv(rows, ALIGNING_ROWS) * ALIGNING_ROWS * self._row_bytes
+
+    def _wide_offset(self, down: int, rows: int) -> int:
+        return self._handover_offset(down, rows) + cdiv(rows, ALIGNING_ROWS) * ALIGNING_ROWS * self._narrow_bytes
+
+    def scratch_words(self, rows: int) -> int:
+        """All of which must start blank."""
+        return self._handover_offset(self.layers - 1, rows) // 4
+
+    def launch(
+        self,
+        top: int,
+        stream: int,
+        call: Call,
+        rows: int,
+        weights_at: Addresses,
+        between: Sequence[Sequence[Tensor | None]],
+        arguments: tuple[Any, ...],
+    ) -> None:
+        """`arguments` are those of the top layer's own time loop. `between` ends with the `Between` below that layer."""
+        (layers, grid, pick), scratch_at = self.launches[top], arguments[-1]
+        handovers = [
+            (scratch_at + self._handover_offset(down, rows), scratch_at + self._wide_offset(down, rows))
+            + addresses(between[-1 - down])
+            for down in range(layers - 1)
+        ]
+        handovers += [(0,) * len(Handover._fields)] * (self._pairs - len(handovers))
+        wave = (layers, rows, *self._words, call.dropout_scale)
+        kernel = self._loops.backward_kernel if self._backward else self._loops.forward_kernel
+        kernel.launch(grid, stream, (pick(weights_at * 2), wave, tuple(zip(*handovers, strict=True)), *arguments))
+
+    def _down(self, index: int) -> int:
+        """From the top layer of its launch to this one."""
+        return min(index // self.layers * self.layers + self.layers, self._all_layers) - 1 - index
+
+    def gradients_of(self, index: int, of_launch: tuple[int, ...], scratch_at: int, rows: int) -> tuple[int, ...]:
+        """The layer's `Gradients`, with what its time loop has written."""
+        *unchanged, pre_at, projection_at, vectors_at = of_launch
+        down = self._down(index)
+        if index % self.layers:
+            pre_at = scratch_at + self._wide_offset(down, rows)
+        return *unchanged, pre_at, projection_at, vectors_at and vectors_at + 4 * down * self._words[1]
+
+    def d_pre_of(self, index: int, scratch: Tensor, rows: int) -> Tensor:
+        """Of any layer but the lowest of a launch."""
+        values = scratch[self._wide_offset(self._down(index), rows) // 4 :].view(self._loops.types.signature.dtype)
+        return values[: rows * self._wide_values].view(rows, -1)
