@@ -69,8 +69,9 @@ def backward(stack: Stack, call: Call, y: Any, kept: Sequence[Any], upstream: Up
         else:
             if index in wavefront.launches:
                 products.clear(stream, scratch_at, words, wavefront.blank)
-                masks = [(None, None, None if each.mask is None else dense(each.mask)) for each in between[:index]]
-                wavefront.launch(index, stream, call, rows, weights_at, masks, arguments)
+                masks = [dense(each.mask) for each in between[index - 1 :: -1]] if call.dropout else []
+                between_at = tuple([(0, 0, each.data_ptr()) for each in masks])
+                wavefront.launch(index, stream, call, rows, weights_at, between_at, arguments)
             gradients_at = wavefront.gradients_of(index, gradients_at, scratch_at, rows)
 
         if index:

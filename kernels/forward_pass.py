@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..call import FULL, Call, Result, Trace
-from .addresses import address, addresses, all_dense, dense_sequences, further, strided_input
+from .addresses import Addresses, address, addresses, all_dense, dense_sequences, further, strided_input
 from .buffers import empty_like_rows
 from .products import large
 from .stack import Stack
@@ -32,7 +32,7 @@ def forward(stack: Stack, call: Call) -> tuple[Result, list[Tensor | None]]:
         initial_at, final = stack.no_states, [x.new_empty(*each, dtype=s.state_dtype) for each in schedule.state_shapes]
     final_at = tuple(map(address, final))
     kept: list[Any] = [x.new_empty(rows * stack.saved_row_bytes, dtype=torch.uint8)] if s.differentiable else []
-    wavefront, between = schedule.forward_wavefront, []
+    wavefront, masks = schedule.forward_wavefront, []
     if not schedule.single_step:  # the layers take turns on these
         words, cleared = (wavefront.scratch_words(rows),) * 2 if wavefront else schedule.forward_scratch
         projected = x.new_empty(rows, stack.projected_row, dtype=s.dtype)
@@ -41,6 +41,7 @@ def forward(stack: Stack, call: Call) -> tuple[Result, list[Tensor | None]]:
 
     y: Any = None
     traces: tuple[Trace, ...] = ()
+    between_at: tuple[Addresses, ...] = ()  # for a wavefront, from the latest layer down
     for layer in stack.layers:
         # Such a layer's input is not there yet. A relay will write it, and apply the mask that is drawn here.
         is_relayed = wavefront and layer.index % wavefront.layers
@@ -48,8 +49,9 @@ def forward(stack: Stack, call: Call) -> tuple[Result, list[Tensor | None]]:
             x, mask = torch.native_dropout(y, call.dropout, True) if call.dropout else (y, None)
             if kept:
                 kept += (y, None, None) if mask is None else (y if stack.reads_output else None, x, mask)
-            if is_relayed:
-                between.append(kept[-3:] if kept else (None, None, mask))
+            if is_relayed and (kept or mask is not None):
+                between_at = (addresses(kept[-3:] if kept else (None, None, mask)), *between_at)
+                masks.append(mask)  # which must outlive the launch
             source = (x.data_ptr(), batch * stack.output_row, stack.output_row)
             initial_at, final_at = (
                 further(initial_at, stack.state_strides, batch),
@@ -87,6 +89,5 @@ def forward(stack: Stack, call: Call) -> tuple[Result, list[Tensor | None]]:
         if not wavefront:
             schedule.loops.forward_kernel.launch(schedule.grid, stream, arguments)
         elif layer.index in wavefront.launches:
-            wavefront.launch(layer.index, stream, call, rows, weights_at, between, arguments)
-            between = []
+            wavefront.launch(layer.index, stream, call, rows, weights_at, between_at, arguments)
     return Result(y, final, traces), kept

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -25,6 +26,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU ever
 CASES = {  # class, width, shape of the input, float32 precision
     "narrow": (lstm_triton.LSTM, 20, (3, 2, 5), "tf32"),
     "wide": (lstm_triton.LSTM, 130, (3, 2, 5), "tf32"),
+    "stack": (partial(lstm_triton.LSTM, num_layers=2), 20, (3, 2, 5), "tf32"),
     "exact": (lstm_triton.LSTM, 20, (3, 2, 5), "ieee"),
     "cell": (lstm_triton.LSTMCell, 20, (2, 5), "ieee"),
 }
@@ -90,8 +92,9 @@ def test_training_is_right_with_backward_on_a_second_thread(report, case):
     assert {each["stream"] for each in launched} == {report["stream"]}
 
 
-def test_blocks_that_wait_for_each_other_ask_for_a_cooperative_launch_in_both_passes(report):
-    threads = {each["thread"] for each in report["wide"]["launched"] if each["cooperative"]}
+@pytest.mark.parametrize("case", ["wide", "stack"])
+def test_blocks_that_wait_for_each_other_ask_for_a_cooperative_launch_in_both_passes(report, case):
+    threads = {each["thread"] for each in report[case]["launched"] if each["cooperative"]}
     assert threads == {"MainThread", "backward_0"}
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from lstm_triton import LSTM
 from lstm_triton.definitions import CELLS
 from lstm_triton.explanation import prepare_call
-from lstm_triton.kernels.plan import Limits, make_plan, step_products
+from lstm_triton.kernels.plan import Limits, make_plan, relay_of, step_products
 
 cells = st.sampled_from([cell for cell in CELLS.values() if len(cell.stages) == 1])
 PLAIN = prepare_call(LSTM(1, 1), torch.zeros(2, 1, 1))[1].signature._replace(exact=False)
@@ -43,17 +43,23 @@ def test_a_plan_covers_the_layer_and_fits_the_device(cell, hidden, batch, direct
             assert (product.splits - 1) * product.share < product.depth <= product.splits * product.share
 
 
-@given(cells, st.integers(1, 1024))
-def test_a_layer_has_few_size_classes(cell, hidden):
-    assert (
-        len(
-            {
-                make_plan(signature(cell, hidden), batch, device(132, clusters=True)).tiling
-                for batch in range(1, 3000, 7)
-            }
-        )
-        <= 4
-    )
+@given(cells, st.integers(1, 1024), st.integers(1, 9))
+def test_a_layer_has_few_size_classes(cell, hidden, layers):
+    s, limits = signature(cell, hidden, layers=layers), device(132, clusters=True)
+    assert len({make_plan(s, batch, limits).tiling for batch in range(1, 3000, 7)}) <= 4 + (layers > 1)
+
+
+@settings(max_examples=500)
+@given(cells, st.integers(1, 600), st.integers(1, 200), st.integers(2, 12), devices)
+def test_a_wavefront_fits_the_device_and_has_whole_relays(cell, hidden, batch, layers, limits):
+    s = signature(cell, hidden, layers=layers)
+    plan = make_plan(s, batch, limits)
+    assert (plan.layers > 1) == (getattr(plan.tiling, "layers", 1) > 1)
+    if plan.layers > 1:
+        assert plan.layers <= plan.tiling.layers <= layers and plan.groups * plan.tiling.samples >= batch
+        assert plan.grid[0] * (plan.layers + (plan.layers - 1) * plan.relay_rows) <= limits.sms
+        for relay in (relay_of(s, plan.tiling, backward) for backward in (False, True)):
+            assert relay.width <= relay.blocks * relay.columns and relay.blocks <= plan.grid[0] * plan.relay_rows
 
 
 def test_a_default_plan_does_not_ask_the_device_about_clusters():

@@ -40,7 +40,8 @@ class Case:
 
         is_cell = isinstance(module, nn.RNNCellBase)
         x: Any = draw(self.batch, FEATURES) if is_cell else draw(self.steps, self.batch, FEATURES)
-        lead = (self.batch,) if is_cell else (1 + self.options.get("bidirectional", False), self.batch)
+        layers = self.options.get("num_layers", 1) * (1 + self.options.get("bidirectional", False))
+        lead = (self.batch,) if is_cell else (layers, self.batch)
         h, c = draw(*lead, self.options.get("proj_size", self.hidden)), draw(*lead, self.hidden)
         lengths, reset = torch.randint(1, self.steps + 1, (self.batch,)), torch.rand(self.steps, self.batch) < 0.1
         if self.sequences == "packed":
@@ -61,6 +62,10 @@ CASES = (
     Case("lstm-shared-bfloat16", LSTM, 513, "bfloat16", steps=6, batch=100),
     Case("gru-shared", GRU, 384, "float16"),
     Case("peephole-autocast", LSTM, 130, "bfloat16", autocast=True, options={"peephole": True}),
+    Case("lstm-parked", LSTM, 1000, "tf32", steps=4, batch=70),
+    # Resident, with the layers of a stack side by side
+    Case("stack-narrow", GRU, 100, "float16", steps=40, sequences="lengths", options={"num_layers": 3}),
+    Case("stack-shared", LSTM, 256, "tf32", steps=40, options={"num_layers": 2}),
     # Streamed
     Case("lstm-exact", LSTM, 70, "float32", options=_BOTH_WAYS),
     Case("relu-exact", RNN, 20, "float32", options={"nonlinearity": "relu"}),

@@ -1,9 +1,8 @@
 """Compiling and launching wavefronts.
 
-A pass's scratch memory holds each layer's mailboxes, and then the two blank buffers of each `Handover`.
+A pass's scratch memory holds each layer's mailboxes, then the narrow buffer of each `Handover`, then the wide ones.
 """
 
-from collections.abc import Sequence
 from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -13,24 +12,23 @@ from torch import Tensor
 
 from ....call import Call
 from ....definitions.cell import Weights
-from ...addresses import Addresses, addresses
-from ...plan import Plan, cdiv, relay_of
+from ...addresses import Addresses
+from ...plan import Plan, relay_of
 from ...triton_internals import INT32, Constants, Kernel, Pointer
 from ..launcher import ResidentLoops
 from . import roles
 from .blanks import blank_word
-from .relay import Handover
 
-ALIGNING_ROWS = 8  # so many rows of any buffer are a multiple of 16 bytes
+ALIGNING_ROWS = roles.ALIGNING_ROWS.value
 
 
 class WavefrontLoops(ResidentLoops):
     def _compile_roles(self, function: Any, backward: bool, *arguments: Any) -> Kernel:
         t, tiling = self.types, self.tiling
-        buffers = Handover(t.rows, t.rows, t.rows, t.rows, Pointer(torch.bool))
-        handovers = Handover._make([(each,) * (tiling.layers - 1) for each in buffers])
+        between = ((t.rows, t.rows, Pointer(torch.bool)),) * (tiling.layers - 1)
+        wave = roles.Wave(INT32, INT32, INT32, INT32, 1.0, t.rows, t.rows)
         weights = Weights._make([each and each * tiling.layers for each in t.weights])
-        types = (weights, roles.Wave(INT32, INT32, INT32, INT32, 1.0), handovers, INT32, INT32, *arguments, t.scratch)
+        types = (weights, wave, between, INT32, INT32, *arguments, t.scratch)
         constants = (t.stages[0], Constants(tiling), self.link, Constants(relay_of(t.signature, tiling, backward)))
         return Kernel(function, types, constants, tiling.warps, cooperative=True)
 
@@ -58,12 +56,16 @@ class Wavefront:
 
     def __init__(self, loops: WavefrontLoops, plan: Plan, batch: int, vector_words: int, backward: bool) -> None:
         s = loops.types.signature
-        self._loops, self._backward, self._pairs = loops, backward, loops.tiling.layers - 1
+        self._loops, self._backward, self._all_layers = loops, backward, s.layers
         self.layers, self.blank = plan.layers, blank_word(s.dtype == torch.float16)
-        self._words = (loops.scratch_words(plan, batch, backward)[0], vector_words)  # of each layer
-        self._narrow_bytes = s.hidden * s.dtype.itemsize  # of a row
-        self._wide_values, self._all_layers = (s.cell.slots if backward else s.cell.gates) * s.hidden, s.layers
-        self._row_bytes = self._narrow_bytes + self._wide_values * s.dtype.itemsize
+        self._mailbox_words, self._vector_words = (
+            loops.scratch_words(plan, batch, backward)[0],
+            vector_words,
+        )  # a layer's
+        self._wide_values = (s.cell.slots if backward else s.cell.gates) * s.hidden  # in a row
+        self._narrow_bytes, self._wide_bytes = s.hidden * s.dtype.itemsize, self._wide_values * s.dtype.itemsize
+        self._first_narrow = 4 * plan.layers * self._mailbox_words
+        self._nothing_between = ((0, 0, 0),) * (loops.tiling.layers - 1)
         self.launches: dict[int, _Launch] = {}  # by the top layer's index
         names = s.weight_names
         for bottom in range(0, s.layers, plan.layers):
@@ -76,16 +78,14 @@ class Wavefront:
             grid = (plan.grid[0], layers + (layers - 1) * plan.relay_rows)
             self.launches[top] = _Launch(layers, grid, itemgetter(*[fields.get(name, 0) for name in Weights._fields]))
 
-    def _handover_offset(self, down: int, rows: int) -> int:
-        """In bytes, from the start of the scratch memory."""
-        return 4 * self.layers * self._words[0] + down * cdiv(rows, ALIGNING_ROWS) * ALIGNING_ROWS * self._row_bytes
-
     def _wide_offset(self, down: int, rows: int) -> int:
-        return self._handover_offset(down, rows) + cdiv(rows, ALIGNING_ROWS) * ALIGNING_ROWS * self._narrow_bytes
+        """In bytes, from the start of the scratch memory."""
+        rows += -rows % ALIGNING_ROWS
+        return self._first_narrow + rows * ((self.layers - 1) * self._narrow_bytes + down * self._wide_bytes)
 
     def scratch_words(self, rows: int) -> int:
         """All of which must start blank."""
-        return self._handover_offset(self.layers - 1, rows) // 4
+        return self._wide_offset(self.layers - 1, rows) // 4
 
     def launch(
         self,
@@ -94,32 +94,30 @@ class Wavefront:
         call: Call,
         rows: int,
         weights_at: Addresses,
-        between: Sequence[Sequence[Tensor | None]],
+        between_at: tuple[Addresses, ...],
         arguments: tuple[Any, ...],
     ) -> None:
-        """`arguments` are those of the top layer's own time loop. `between` ends with the `Between` below that layer."""
-        (layers, grid, pick), scratch_at = self.launches[top], arguments[-1]
-        handovers = [
-            (scratch_at + self._handover_offset(down, rows), scratch_at + self._wide_offset(down, rows))
-            + addresses(between[-1 - down])
-            for down in range(layers - 1)
-        ]
-        handovers += [(0,) * len(Handover._fields)] * (self._pairs - len(handovers))
-        wave = (layers, rows, *self._words, call.dropout_scale)
+        """`arguments` are those of the top layer's own time loop. `between_at` has each `Between` from there down.
+
+        It may end early, and then the rest are null.
+        """
+        (layers, grid, pick), scratch_at, nothing = self.launches[top], arguments[-1], self._nothing_between
+        buffers = (scratch_at + self._first_narrow, scratch_at + self._wide_offset(0, rows))
+        wave = (layers, rows, self._mailbox_words, self._vector_words, call.dropout_scale, *buffers)
         kernel = self._loops.backward_kernel if self._backward else self._loops.forward_kernel
-        kernel.launch(grid, stream, (pick(weights_at * 2), wave, tuple(zip(*handovers, strict=True)), *arguments))
+        kernel.launch(grid, stream, (pick(weights_at * 2), wave, (between_at + nothing)[: len(nothing)], *arguments))
 
     def _down(self, index: int) -> int:
         """From the top layer of its launch to this one."""
-        return min(index // self.layers * self.layers + self.layers, self._all_layers) - 1 - index
+        return min(index - index % self.layers + self.layers, self._all_layers) - 1 - index
 
-    def gradients_of(self, index: int, of_launch: tuple[int, ...], scratch_at: int, rows: int) -> tuple[int, ...]:
+    def gradients_of(self, index: int, of_launch: Addresses, scratch_at: int, rows: int) -> Addresses:
         """The layer's `Gradients`, with what its time loop has written."""
-        *unchanged, pre_at, projection_at, vectors_at = of_launch
+        pre_at, projection_at, vectors_at = of_launch[-3:]
         down = self._down(index)
         if index % self.layers:
             pre_at = scratch_at + self._wide_offset(down, rows)
-        return *unchanged, pre_at, projection_at, vectors_at and vectors_at + 4 * down * self._words[1]
+        return of_launch[:-3] + (pre_at, projection_at, vectors_at and vectors_at + 4 * down * self._vector_words)
 
     def d_pre_of(self, index: int, scratch: Tensor, rows: int) -> Tensor:
         """Of any layer but the lowest of a launch."""

@@ -27,7 +27,7 @@ PIECES_AT_ONCE = gl.constexpr(8)  # the operands of more would spill
 
 
 class Handover(NamedTuple):
-    """The buffers between two layers. As a kernel's argument, each field has an address for each such pair."""
+    """The buffers between two layers."""
 
     narrow: Any  # the lower layer's output, or its gradient; starts blank
     wide: Any  # the upper layer's projected input, or its d_pre; starts blank

@@ -22,18 +22,35 @@ from ..several_blocks.forward import resident_forward as shared_forward
 from .relay import Handover, relay
 
 
+ALIGNING_ROWS = gl.constexpr(8)  # so many rows of any buffer are a multiple of 16 bytes
+
+
 class Wave(NamedTuple):
     layers: Any
     rows: Any  # of the call
     mailbox_words: Any  # these two from one layer's to those of the next below it
     vector_words: Any
     dropout_scale: Any
+    narrow: Any  # these two of the first `Handover`. The others' follow
+    wide: Any
 
 
 @gluon.jit
 def _moved(pointer: gl.tensor, values: gl.tensor) -> gl.tensor:
     """Null stays null."""
     return gl.where(is_given(pointer), pointer + values, pointer)
+
+
+@gluon.jit
+def _narrow(wave: Wave, down: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
+    """Of the `Handover` below that layer."""
+    return wave.narrow + down.to(gl.int64) * gl.cdiv(wave.rows, ALIGNING_ROWS) * (ALIGNING_ROWS * FORM.hidden)
+
+
+@gluon.jit
+def _wide(wave: Wave, down: gl.tensor, FORM: gl.constexpr, RELAY: gl.constexpr) -> gl.tensor:
+    ROW: gl.constexpr = (FORM.slots if RELAY.backward else FORM.gates) * FORM.hidden
+    return wave.wide + down.to(gl.int64) * gl.cdiv(wave.rows, ALIGNING_ROWS) * (ALIGNING_ROWS * ROW)
 
 
 @gluon.jit
@@ -89,15 +106,17 @@ def _run_relay(
     weights: Weights,
     sequences: Sequences,
     wave: Wave,
-    handovers: Handover,
+    between: gl.tuple,
     FORM: gl.constexpr,
     RELAY: gl.constexpr,
 ) -> None:
     row, grid_rows = gl.program_id(1) - wave.layers, (gl.num_programs(1) - wave.layers) // (wave.layers - 1)
     down, block = row // grid_rows, row % grid_rows * gl.num_programs(0) + gl.program_id(0)
-    own = [of_direction(each, down) for each in handovers]
-    handover, w_ih = Handover(own[0], own[1], own[2], own[3], own[4]), of_direction(weights.w_ih, down)
-    blocks = grid_rows * gl.num_programs(0)
+    y = of_direction([each[0] for each in between], down)
+    x = of_direction([each[1] for each in between], down)
+    mask = of_direction([each[2] for each in between], down)
+    handover = Handover(_narrow(wave, down, FORM), _wide(wave, down, FORM, RELAY), y, x, mask)
+    blocks, w_ih = grid_rows * gl.num_programs(0), of_direction(weights.w_ih, down)
     relay(block, blocks, wave.rows, batch, w_ih, sequences, handover, wave.dropout_scale, FORM, RELAY)
 
 
@@ -105,7 +124,7 @@ def _run_relay(
 def wavefront_forward(
     weights: Weights,
     wave: Wave,
-    handovers: Handover,
+    between: gl.tuple,
     steps: gl.int32,
     batch: gl.int32,
     projected: gl.tensor,
@@ -123,11 +142,11 @@ def wavefront_forward(
 ) -> None:
     """`projected` is the bottom layer's."""
     if gl.program_id(1) >= wave.layers:
-        _run_relay(batch, weights, sequences, wave, handovers, FORM, RELAY)
+        _run_relay(batch, weights, sequences, wave, between, FORM, RELAY)
     else:
         down = wave.layers - 1 - gl.program_id(1)
-        x = gl.where(down == wave.layers - 1, projected, of_direction(handovers.wide, down))
-        y = Outputs(gl.where(down == 0, outputs.y, of_direction(handovers.narrow, down - 1)), None, None)
+        x = gl.where(down == wave.layers - 1, projected, _wide(wave, down, FORM, RELAY))
+        y = Outputs(gl.where(down == 0, outputs.y, _narrow(wave, down - 1, FORM)), None, None)
         _run_time_loop(
             down, weights, wave, steps, batch, x, sequences, initial, final, y, saved, mailboxes, FORM, TILING, LINK
         )
@@ -137,7 +156,7 @@ def wavefront_forward(
 def wavefront_backward(
     weights: Weights,
     wave: Wave,
-    handovers: Handover,
+    between: gl.tuple,
     steps: gl.int32,
     batch: gl.int32,
     top_weights: None,
@@ -154,15 +173,15 @@ def wavefront_backward(
 ) -> None:
     """`gradients.pre` is the bottom layer's."""
     if gl.program_id(1) >= wave.layers:
-        _run_relay(batch, weights, sequences, wave, handovers, FORM, RELAY)
+        _run_relay(batch, weights, sequences, wave, between, FORM, RELAY)
     else:
         down = gl.program_id(1)
         d = Gradients(
-            gl.where(down == 0, gradients.y, of_direction(handovers.narrow, down - 1)),
+            gl.where(down == 0, gradients.y, _narrow(wave, down - 1, FORM)),
             gl.where(down == 0, gradients.y_step_rows, batch),
             gl.where(down == 0, gradients.y_sample_rows, 1),
             None,
-            gl.where(down == wave.layers - 1, gradients.pre, of_direction(handovers.wide, down)),
+            gl.where(down == wave.layers - 1, gradients.pre, _wide(wave, down, FORM, RELAY)),
             None,
             None if gradients.vectors is None else _moved(gradients.vectors, down * wave.vector_words),
         )
