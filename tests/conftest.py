@@ -90,7 +90,7 @@ def shared_plan(few_sms, monkeypatch):
         few_sms(sms, clusters=in_cluster)
         tiling = partial(resident.shared_tiling, units=units, tiles=tiles, in_cluster=in_cluster)
         monkeypatch.setattr(resident, "_shared_tilings", lambda cell, hidden, limits: [tiling(cell, hidden)])
-        monkeypatch.setattr(resident, "_has_run_on_a_gpu", lambda tiling: True)
+        monkeypatch.setattr(resident, "_may_be_default", lambda tiling: True)
 
     return choose
 

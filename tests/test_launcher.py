@@ -62,7 +62,7 @@ def main(folder):
     for case in CASES:
         driver.launched.clear()
         found[case] = {"errors": errors_in_training(case), "launched": [each._asdict() for each in driver.launched]}
-    with mock.patch.object(resident, "_has_run_on_a_gpu", lambda tiling: tiling.in_cluster):
+    with mock.patch.object(resident, "_may_be_default", lambda tiling: tiling.in_cluster):
         driver.launched.clear()
         fused.forget()
         found["cluster"] = {"errors": errors_in_training("wide"), "sizes": [each.cluster for each in driver.launched]}

@@ -107,6 +107,7 @@ def test_slstm_is_its_equations_without_the_stabiliser():
         slow("float16", 100, 14, 4, "resident"),
         slow("tf32", 64, 43, 4, "resident"),
         slow("tf32", 150, 19, 5, "resident"),
+        slow("tf32", 520, 19, 17, "resident"),  # with weights in shared memory
         slow("bfloat16", 300, 19, 4, "streamed"),
         slow("tf32", sized(130, 1000), sized(9, 70), None, "resident"),
         slow("tf32", sized(1030, 2100), sized(2, 70), None, "streamed"),

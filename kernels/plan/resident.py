@@ -105,7 +105,7 @@ def shared_plans(
 
 
 def step_nanoseconds(plan: Plan, cell: Cell, batch: int, directions: int, limits: Limits) -> float:
-    """A rough estimate, to leave hopeless plans untimed.
+    """A rough estimate, to choose whether to park weights, and to leave hopeless plans untimed.
 
     A turn has a fixed cost, and one for each KB of weights. A lone tile then waits for its whole message, and one of
     two mostly for the reading.
@@ -124,18 +124,28 @@ def step_nanoseconds(plan: Plan, cell: Cell, batch: int, directions: int, limits
     return in_turn * _rounds(t, batch, plan.groups) * t.tiles * turn
 
 
-def _has_run_on_a_gpu(tiling: Resident) -> bool:
-    """Clusters and parked weights have not. They are left to `tune` and the sweep, which check what they time."""
-    return not (tiling.in_cluster or tiling.parked)
+def _may_be_default(tiling: Resident) -> bool:
+    """The rest is left to `tune` and the sweep, which check what they time.
+
+    No GPU has run the clusters' instructions. Parked weights pay by halving the turns, so with two tiles, and with 64
+    units the cycle model has them lose as often as they win.
+    """
+    return not tiling.in_cluster and (not tiling.parked or (tiling.units == 32 and tiling.tiles == 2))
 
 
 def best_resident_plan(cell: Cell, hidden: int, batch: int, directions: int, limits: Limits) -> Plan | None:
     if hidden <= CHUNK:
         return _best_in_one_block(cell, hidden, batch, directions, limits.sms)
-    plans = shared_plans(cell, hidden, batch, directions, limits, _has_run_on_a_gpu)
+    plans = shared_plans(cell, hidden, batch, directions, limits, _may_be_default)
     plans = [plan for plan in plans if plan.grid[1] == directions] or plans
-    # The fewest units in a block that give each tile of samples blocks of its own, or else the most, with two tiles.
+    # The fewest units in a block that give each tile of samples blocks of its own.
     for plan in plans:
         if isinstance(plan.tiling, Resident) and plan.tiling.tiles == 1 and plan.groups * SAMPLES >= batch:
             return plan
-    return plans[-1] if plans else None
+    # Or else the most that registers hold, with two tiles, unless parking twice as many saves enough rounds.
+    in_registers = [plan for plan in plans if isinstance(plan.tiling, Resident) and not plan.tiling.parked]
+    return min(
+        in_registers[-1:] + plans[-1:],
+        key=lambda plan: step_nanoseconds(plan, cell, batch, directions, limits),
+        default=None,
+    )
