@@ -21,7 +21,7 @@ def _shared_plans(default: Plan, s: Signature, batch: int, limits: Limits) -> It
 def _other_orders(tiling: Resident) -> Iterator[tuple[str, Resident]]:
     """The same work, with its loads issued at other times."""
     if tiling.tiles == 1:
-        yield "prefetch", tiling._replace(ahead=3)
+        yield "no prefetch", tiling._replace(ahead=0)
         yield "loads first", tiling._replace(loads_first=True)
     elif tiling.uses_mailboxes:
         yield "late peek", tiling._replace(peeks="after the product")

@@ -224,7 +224,7 @@ def test_results_of_another_commit_are_not_resumed(tmp_path):
 def test_every_variant_of_the_sweep_is_right(tmp_path):
     script("sweep", "--rehearse", "--rows", "bfloat16", "forecasting", "--output", tmp_path / "sweep.json")
     variants = {entry["variant"] for entry in json.loads((tmp_path / "sweep.json").read_text())["variants"]}
-    assert {"default", "8 samples", "prefetch", "32 units, cluster"} <= variants
+    assert {"default", "8 samples", "no prefetch", "32 units, cluster"} <= variants
 
 
 @rehearsal

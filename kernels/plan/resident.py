@@ -52,7 +52,7 @@ def shared_tiling(cell: Cell, hidden: int, units: int, tiles: int, in_cluster: b
         parked=0 if fits else pieces - WEIGHT_REGISTERS_BESIDE_PARKED // piece_registers,
         peeks="before the product" if tiles > 1 and not in_cluster else "",
         loads_first=tiles > 1,
-        ahead=3 if tiles == 1 and in_cluster else 0,
+        ahead=3 if tiles == 1 else 0,
     )
 
 
