@@ -8,15 +8,13 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..call import FULL, Call, Downstream, Needs, Upstream
 from .addresses import address, addresses, all_dense, dense, dense_sequences, further, strided_gradient, strided_input
 from .buffers import between_layers, empty_like_rows
 from .forward_pass import NO_SEQUENCES
-from .products import large
-from .products.launcher import RunProducts
-from .stack import Layer, Stack
+from .products.large import LayerTensors
+from .stack import Stack
 
 _bytes_of = attrgetter("nbytes")
 _dropout_backward = torch.ops.aten.native_dropout_backward.default
@@ -83,20 +81,15 @@ def backward(stack: Stack, call: Call, y: Any, kept: Sequence[Any], upstream: Up
             given, source = strided_input(x, batch, s.batch_first, stack.input_vector, s.vetted)
             dx = empty_like_rows(x, s.features, x.dtype, s.batch_first) if needs.x else None
         small_rows, to_clear = rows if rows <= products.most_rows else 0, cleared if index else 0
+        y_at = 0 if y is None else y.data_ptr()
         if not small_rows:
-            operands = large.Operands(
-                y=y,
-                initial=initial[0] if initial else None,
-                saved=layer.saved_tensor(saved, "operand", rows),
-                unprojected=layer.saved_tensor(saved, "unprojected", rows),
-                d_projection=d_projection,
-            )
-            own = wavefront.d_pre_of(index, scratch, rows) if wavefront and is_relayed else d_pre
-            _large_gradients(layer, call, schedule.run_products, stream, own, given, operands, weights, d_weights, dx)
+            d_matrices = d_weights and layer.matrices(d_weights)
+            tensors = LayerTensors(given, initial[0] if initial else None, layer.w_ih(weights), d_matrices, dx)
+            schedule.large_products[index].find_gradients(stream, call, rows, tensors, y_at, saved_at, gradients_at)
         if small_rows or vector_words or to_clear:
             sizes = (small_rows, batch, schedule.vector_rows, layer.features)
             first_state_at = initial_at[0] and initial_at[0] + index * batch * stack.state_strides[0]
-            arguments = (source, own_weights, sequences_at, first_state_at, 0 if y is None else y.data_ptr(), saved_at)
+            arguments = (source, own_weights, sequences_at, first_state_at, y_at, saved_at)
             targets = (layer.pick(d_weights_at), 0 if dx is None else dx.data_ptr(), (scratch_at, to_clear, 0))
             grid = products.gradients_grid(small_rows, to_clear)
             products.gradients_kernel.launch(grid, stream, (*sizes, *arguments, gradients_at, *targets))
@@ -113,41 +106,3 @@ def _empty_gradients(call: Call, needs: Needs) -> Downstream:
     d_states = [torch.empty_like(each) if needs.states else None for each in call.states]
     d_weights = [each.new_zeros(each.shape) for each in call.weights if needs.weights]
     return Downstream(torch.empty_like(call.x) if needs.x else None, d_states, d_weights)
-
-
-def _large_gradients(
-    layer: Layer,
-    call: Call,
-    run: RunProducts,
-    stream: int,
-    d_pre: Tensor,
-    x: Tensor,
-    operands: large.Operands,
-    weights: Sequence[Tensor],
-    d_weights: Sequence[Tensor],
-    dx: Tensor | None,
-) -> None:
-    """`weights` and `d_weights` are the whole stack's."""
-    s, rows, products, narrowed = layer.signature, len(d_pre), [], []
-
-    def writable(target: Tensor) -> Tensor:
-        """A product of one 16-bit type cannot be written in the other, as autocast may ask."""
-        if target.dtype in (s.dtype, torch.float32):
-            return target
-        narrowed.append((target, torch.empty_like(target, dtype=torch.float32)))
-        return narrowed[-1][1]
-
-    if d_weights:
-        x, own = layer.time_major(x), layer.own(d_weights)
-        if s.ragged and not s.packed:  # padding may hold NaN
-            x = torch.where((torch.arange(len(x), device=x.device)[:, None] < call.sequences.lengths)[..., None], x, 0)
-        matrices = ("w_ih", "w_hh", "w_hr")[: 2 + s.projected]
-        targets = own._replace(**{name: list(map(writable, getattr(own, name))) for name in matrices})
-        given = large.as_input_matrix(s, x)
-        products += large.weight_gradients(s, layer.index, rows, call.batch, d_pre, given, operands, targets)
-    if dx is not None:
-        products.append(large.input_gradient(s, rows, d_pre, layer.own(weights).w_ih, writable(dx)))
-    if products:
-        run(products, stream)
-    for target, wide in narrowed:
-        target.copy_(wide)

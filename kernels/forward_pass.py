@@ -12,7 +12,6 @@ from torch import Tensor
 from ..call import FULL, Call, Result, Trace
 from .addresses import Addresses, address, addresses, all_dense, dense_sequences, further, strided_input
 from .buffers import empty_like_rows
-from .products import large
 from .stack import Stack
 
 NO_SEQUENCES = NOTHING_SAVED = (0, 0, 0, 0)
@@ -77,10 +76,7 @@ def forward(stack: Stack, call: Call) -> tuple[Result, list[Tensor | None]]:
         products = layer.products
         small_rows = rows if rows <= products.most_rows else 0
         if not small_rows and not is_relayed:
-            w_ih = layer.own(weights).w_ih
-            schedule.run_products(
-                large.projections(layer.signature, rows, layer.time_major(x), w_ih, projected), stream
-            )
+            schedule.large_products[layer.index].project(stream, rows, x, layer.w_ih(weights), projected_at)
         if (small_rows or cleared) and not is_relayed:
             clearing = (scratch_at, cleared, wavefront.blank if wavefront else 0)
             arguments: Any = (small_rows, batch, layer.features, source, own_weights, projected_at, clearing)

@@ -48,7 +48,8 @@ def test_cublas_is_bound_by_arithmetic_or_by_bytes():
 
 
 @dry
-def test_a_large_call_adds_up_from_what_it_launches():
+def test_a_large_call_adds_up_from_what_it_launches(monkeypatch):
+    monkeypatch.setattr("lstm_triton.kernels.plan.wavefront_plan", lambda *arguments: None)
     recorded = work.record(replace(NARROW, steps=2000, layers=2))
     row, loops = estimate.estimate_row(recorded), [each for each in recorded.launches if "resident" in each.kernel.name]
     assert row.cycles == [modelled(each.kernel).cycles for each in (loops[0], loops[-1])]
@@ -62,6 +63,14 @@ def test_a_large_call_adds_up_from_what_it_launches():
     assert sum(traffic.of_row(recorded.signature._replace(differentiable=False))) == 20 * (2 * 16 + 4)
     crowded = recorded._replace(rows=10**10)
     assert time_loops.microseconds(loops[0], crowded) == pytest.approx(8 + 10**10 * 20 * (16 + 4 + 14) / 2.8e6)
+
+
+@dry
+def test_two_layers_side_by_side_take_little_longer_than_one():
+    one, two = (work.record(replace(NARROW, steps=100, layers=layers)) for layers in (1, 2))
+    alone, together = (estimate.estimate_row(each).loops for each in (one, two))
+    assert two.plan.layers == 2 and alone < together < 1.3 * alone
+    assert sum("the relay" in part for part in estimate.trace(two)) == 2
 
 
 @dry

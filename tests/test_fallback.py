@@ -25,6 +25,11 @@ def break_kernel(monkeypatch, module, name):
     return "Permission denied"
 
 
+def break_time_loop(monkeypatch, which):
+    break_kernel(monkeypatch, "resident.wavefront.roles", f"wavefront_{which}")
+    return break_kernel(monkeypatch, f"resident.one_block.{which}", f"resident_{which}")
+
+
 def break_launch(monkeypatch):
     from lstm_triton.kernels.triton_internals import Kernel
 
@@ -59,8 +64,8 @@ def break_cublas(monkeypatch):
 
 
 FAULTS = {
-    "forward": lambda patch: break_kernel(patch, "resident.one_block.forward", "resident_forward"),
-    "backward": lambda patch: break_kernel(patch, "resident.one_block.backward", "resident_backward"),
+    "forward": lambda patch: break_time_loop(patch, "forward"),
+    "backward": lambda patch: break_time_loop(patch, "backward"),
     "gradients": lambda patch: break_kernel(patch, "products.small", "parameter_gradients"),
     "launch": break_launch,
     "import": break_import,

@@ -85,6 +85,11 @@ def test_more_tiles_hide_a_message():
     assert replay(exchange(), warps=1, tiles=4).cycles == pytest.approx(round_trip / 4)
 
 
+def test_a_spin_on_a_blank_waits_for_no_message():
+    reload = [op("LDG.E.STRONG.SYS", 15), op("BRA 0x10")]
+    assert replay(loop(op("FADD", 9), op("BRA 0x40"), *reload, op("FADD", 9)), warps=1).cycles == 20
+
+
 def test_the_trace_shows_where_the_warp_waits():
     found = replay(loop(op("LDS R1", result_board=0), op("FADD R2, R1", 4, waits_for=(0,), predicate="@P0")), warps=1)
     assert [row.split()[0] for row in found.trace().splitlines()] == ["cycle", "1", "35", "36"]

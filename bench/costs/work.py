@@ -14,7 +14,7 @@ from lstm_triton.explanation import prepare_call
 from lstm_triton.kernels.device import plan_for
 from lstm_triton.kernels.plan import Plan
 from lstm_triton.kernels.products import cublas
-from lstm_triton.kernels.products.product import Product
+from lstm_triton.kernels.products.product import bind
 from lstm_triton.kernels.triton_internals import Kernel
 from lstm_triton.measure.contenders import OURS, contenders
 from lstm_triton.measure.timing import Step
@@ -63,11 +63,11 @@ def _recording() -> Iterator[tuple[list[Launch], list[Matmul]]]:
         named = dict(zip(kernel.compiled.src.fn.arg_names, arguments, strict=False))  # the constants come last
         launches.append(Launch(kernel.compiled, grid, named))
 
-    def run(products: Sequence[Product], dtype: torch.dtype, exact: bool) -> None:
-        for each in products:
-            matmuls.extend(Matmul(each.height, term.depth, each.width, dtype.itemsize, exact) for term in each.terms)
+    def run(gemms: cublas.Gemms, given: Sequence[int], stream: int) -> None:
+        for _, height, width, _, terms in bind(gemms.products, given):
+            matmuls.extend(Matmul(height, each.depth, width, each.left.dtype.itemsize, gemms.exact) for each in terms)
 
-    with mock.patch.object(Kernel, "launch", launch), mock.patch.object(cublas, "run", run):
+    with mock.patch.object(Kernel, "launch", launch), mock.patch.object(cublas.Gemms, "__call__", run):
         yield launches, matmuls
 
 

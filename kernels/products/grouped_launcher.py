@@ -9,7 +9,7 @@ import torch
 from ..plan import cdiv
 from ..triton_internals import INT32, Constants, Kernel, Pointer
 from . import grouped
-from .product import Product, Term, Transposed
+from .product import Product, Term, Transposed, bind
 
 HEIGHT, WIDTH, WARPS, AHEAD, BLOCKS_ON_SM = 128, 128, 8, 1, 2
 PIECE, ADDED_AT_ONCE = grouped.PIECE.value, grouped.ADDED_AT_ONCE.value
@@ -37,8 +37,8 @@ def _vectors(products: Sequence[Product]) -> tuple[int, int, int]:
 class GroupedProducts:
     """For one device. Its kernels are compiled when they are first launched."""
 
-    def __init__(self, sms: int) -> None:
-        self.slots = BLOCKS_ON_SM * sms
+    def __init__(self, device: torch.device, sms: int) -> None:
+        self.device, self.slots = device, BLOCKS_ON_SM * sms
         self._kernel, self._adding_kernel = cache(self._compile), cache(self._compile_adding)
 
     @staticmethod
@@ -53,8 +53,9 @@ class GroupedProducts:
     def _compile_adding(count: int) -> Kernel:
         return Kernel(grouped.add_parts, (((ADDRESS, ADDRESS, INT32, INT32),) * count,), (), 4)
 
-    def run(self, products: Sequence[Product], stream: int) -> None:
+    def run(self, products: Sequence[Product], given: Sequence[int], stream: int) -> None:
         """The longest jobs should come first."""
+        products = bind(products, given)
         sizes = [
             (cdiv(each.height, HEIGHT) * cdiv(each.width, WIDTH), sum([term.depth for term in each.terms]))
             for each in products
@@ -66,7 +67,7 @@ class GroupedProducts:
             parts = max(round(depth / longest), 1) if out.stride == width else 1
             at = out.at
             if parts > 1:
-                alive.append(out.owner.new_empty(parts * height * width, dtype=torch.float32))
+                alive.append(torch.empty(parts * height * width, dtype=torch.float32, device=self.device))
                 at = alive[-1].data_ptr()
                 sums.append((out.at, at, height * width, parts))
             arguments.append((jobs, int(transposed), at, out.stride, height, width, cdiv(depth, parts * PIECE) * PIECE))

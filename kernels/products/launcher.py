@@ -1,7 +1,6 @@
 """A layer's products: the kernels of `small.py` with their grids, and the choice of what runs a large call's list."""
 
-from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -9,30 +8,27 @@ import torch
 from ...call import Sequences, Signature
 from ...definitions.cell import Weights
 from ..device import limits_of
-from ..plan import Plan, cdiv, most_rows_of_small_call
+from ..plan import cdiv, most_rows_of_small_call
 from ..step.arguments import Types
 from ..triton_internals import INT32, INT64, Kernel, Pointer, active_driver
 from . import cublas, small
 from .grouped_launcher import GroupedProducts
-from .product import Product
+from .product import Product, RunProducts
 
 ROWS, COLUMNS, CLEARED_AT_ONCE = small.ROWS.value, small.COLUMNS.value, small.CLEARED_AT_ONCE.value
 WARPS = 4
 CLEARING_BLOCKS = 512  # enough to reach the memory's bandwidth
 
 
-RunProducts = Callable[[Sequence[Product], int], None]  # on that stream
-
-
 @cache
 def _grouped_on(device: torch.device, driver: Any) -> GroupedProducts:
-    return GroupedProducts(limits_of(device).sms)
+    return GroupedProducts(device, limits_of(device).sms)
 
 
-def runner_of_lists(signature: Signature, plan: Plan) -> RunProducts:
-    if plan.grouped:
-        return _grouped_on(signature.device, active_driver()).run
-    return lambda products, stream: cublas.run(products, signature.dtype, signature.exact)
+def prepare_list(signature: Signature, grouped: bool, products: list[Product]) -> RunProducts:
+    if grouped:
+        return partial(_grouped_on(signature.device, active_driver()).run, products)
+    return cublas.Gemms(products, signature.dtype, signature.exact)
 
 
 def _nulls(types: Any) -> Any:

@@ -118,7 +118,7 @@ class Passes:
         inputs, results = tensors[0], self.empty_results(tensors[0], steps)
         if self.description.features:
             inputs = inputs.new_empty(rows, self.products.projected)
-            self.products.run([self.products.projection(rows, tensors[0], tensors[1], inputs)])
+            self.products.project((rows, *at[:2], inputs.data_ptr()), stream)
         self._launch(
             *(False, inputs, stream, steps, sequences),
             weights=at[self.first_weight : self.first_state],
@@ -191,14 +191,11 @@ class Passes:
             gradients=(*dy_at, 0, d_columns.data_ptr(), 0, totals.data_ptr()),
         )
 
-        (first_vector, found), products = self._empty_matrices(floats, reread, needs), []
-        if d.gates and found[-1] is not None:
-            products += self.products.weight_gradients(rows, d_columns, operands, found[-1])
-        if d.features and found[1] is not None:
-            products.append(self.products.projection_gradient(rows, d_columns, reread[0], found[1]))
-        if d.features and found[0] is not None:
-            products.append(self.products.input_gradient(rows, d_columns, reread[1], found[0]))
-        self.products.run(products)
+        first_vector, found = self._empty_matrices(floats, reread, needs)
+        of_input, of_recurrent = found[:2] if d.features else (None, None), found[-1] if d.gates else None
+        targets = (*of_input, of_recurrent)
+        given = (rows, *(at[:2] if d.features else (0, 0)), *addresses((d_columns, operands, *targets)))
+        self.products.gradients(*[each is not None for each in targets])(given, stream)
         if d.inputs and not d.features:
             found.insert(0, d_columns.unflatten(2, (d.heads, -1))[..., : d.inputs * d.hidden].flatten(2))
         for vector, first, count in zip(reread[first_vector:], f.first_of_vectors, d.vector_counts, strict=True):

@@ -1,7 +1,7 @@
 """Waiting for values that another block of the same launch has yet to write.
 
 Their buffer starts full of blanks, and each value is written once. So a value that is not a blank is final, whichever
-cache it came from, and the writer needs no fence and no flag. A blank is a signalling NaN, which arithmetic never gives.
+cache it came from, and the writer needs no fence and no flag. A blank is a signalling NaN: arithmetic never gives one.
 """
 
 from triton.experimental import gluon

@@ -8,7 +8,6 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ....call import Call
 from ....definitions.cell import Weights
@@ -62,8 +61,8 @@ class Wavefront:
             loops.scratch_words(plan, batch, backward)[0],
             vector_words,
         )  # a layer's
-        self._wide_values = (s.cell.slots if backward else s.cell.gates) * s.hidden  # in a row
-        self._narrow_bytes, self._wide_bytes = s.hidden * s.dtype.itemsize, self._wide_values * s.dtype.itemsize
+        self._narrow_bytes = s.hidden * s.dtype.itemsize  # these two of a row
+        self._wide_bytes = (s.cell.slots if backward else s.cell.gates) * self._narrow_bytes
         self._first_narrow = 4 * plan.layers * self._mailbox_words
         self._nothing_between = ((0, 0, 0),) * (loops.tiling.layers - 1)
         self.launches: dict[int, _Launch] = {}  # by the top layer's index
@@ -118,8 +117,3 @@ class Wavefront:
         if index % self.layers:
             pre_at = scratch_at + self._wide_offset(down, rows)
         return of_launch[:-3] + (pre_at, projection_at, vectors_at and vectors_at + 4 * down * self._vector_words)
-
-    def d_pre_of(self, index: int, scratch: Tensor, rows: int) -> Tensor:
-        """Of any layer but the lowest of a launch."""
-        values = scratch[self._wide_offset(self._down(index), rows) // 4 :].view(self._loops.types.signature.dtype)
-        return values[: rows * self._wide_values].view(rows, -1)

@@ -1,8 +1,8 @@
 """A wavefront's two kernels, which give each block its role: a layer's ordinary time loop, or a relay.
 
-The grid has a row for each layer, in the order in which they start, and then as many rows for each relay. No block ever
+The grid has a row for each layer, in the order in which they start, and then some rows for each relay. No block ever
 waits for one that it feeds. The first three arguments are about all the layers, and the rest are those of the top
-layer's time loop. A field with an address for each layer, or pair of layers, goes from the top, and `down` counts along it.
+layer's own time loop. What has an entry for each layer, or each pair, starts at the top, and `down` counts along it.
 """
 
 from typing import Any, NamedTuple
@@ -20,7 +20,6 @@ from ..one_block.forward import resident_forward as one_block_forward
 from ..several_blocks.backward import resident_backward as shared_backward
 from ..several_blocks.forward import resident_forward as shared_forward
 from .relay import Handover, relay
-
 
 ALIGNING_ROWS = gl.constexpr(8)  # so many rows of any buffer are a multiple of 16 bytes
 
@@ -71,7 +70,7 @@ def _run_time_loop(
     TILING: gl.constexpr,
     LINK: gl.constexpr,
 ) -> None:
-    """`projected`, which backward is None, and `ends` are the layer's own. The states and `saved` are the top layer's."""
+    """`projected` (None backward) and `ends` are the layer's own. The states and `saved` are the top layer's."""
     w = Weights(
         None,
         (of_direction(weights.w_hh, down),),
