@@ -48,6 +48,12 @@ def test_right_on_other_architectures(architecture, kind, precision, hidden):
     check(module, precision, sequence(module, 3, 3), state(module, 3), lengths=torch.tensor([3, 1, 2]))
 
 
+@pytest.mark.parametrize("architecture", [80, 120], indirect=True)
+def test_a_wavefront_is_right_on_other_architectures(architecture):
+    module = make("lstm", 20, num_layers=2)
+    check(module, "tf32", sequence(module, 3, 3))
+
+
 @pytest.mark.parametrize("architecture", [86], indirect=True)
 @pytest.mark.parametrize("hidden, batch, steps", [(128, 2000, 2), (1024, 8, 2), (1100, 8, 2), (1100, 300, 1)])
 def test_the_largest_plans_fit_the_smallest_shared_memory(architecture, hidden, batch, steps):
@@ -92,6 +98,13 @@ def test_no_spills_on_hopper(architecture, kind, hidden, batch, precision):
     forward, backward = map(resources, compiled(kind, hidden, batch, precision))
     assert forward.spilled_bytes == backward.spilled_bytes == 0
     assert forward.mix["HMMA"] == backward.mix["HMMA"] > 0
+
+
+@pytest.mark.parametrize("architecture", [90], indirect=True)
+@pytest.mark.parametrize("hidden", [128, 512])
+def test_no_wavefront_spills(architecture, hidden):
+    kernels = compiled("lstm", hidden, 8, num_layers=2)
+    assert [(each.name[:9], resources(each).spilled_bytes) for each in kernels] == [("wavefront", 0)] * 2
 
 
 @pytest.mark.parametrize("architecture", [90], indirect=True)

@@ -45,13 +45,16 @@ def _place_from(
     sequences: Sequences,
     batch: gl.tensor,
     FORM: gl.constexpr,
+    TILING: gl.constexpr,
 ) -> Place:
     """DISTANCE steps on from `place`, which is that of `step`. Beyond either end there is nothing to read or write."""
     step += DISTANCE
     is_step = (step >= 0) & (step < needed)
     found = place_of(gl.where(is_step, step, 0), needed, tile, sequences, batch, FORM)
     time, row = found.time, found.row
-    if sequences.offsets is None:  # so that the compiler advances each address by a sum, without 64-bit products
+    # So that the compiler advances each address by a sum, without 64-bit products. In a wavefront those sums would come
+    # after the wait for the input, where nothing hides them.
+    if sequences.offsets is None and TILING.layers == 1:
         later = gl.to_tensor(time_of(DISTANCE, 1, tile, FORM)).to(gl.int64)  # of one step, the reverse is the negative
         time, row = place.time + later, place.row + later * batch
     return Place(time, row, found.exists & is_step, found.active & is_step, found.reset)
@@ -70,8 +73,8 @@ def places_ahead(
     TILING: gl.constexpr,
 ) -> gl.tuple:
     """The places that `step` loads from and prefetches, in a loop that counts in steps of SIGN."""
-    coming = _place_from(place, step, SIGN, needed, tile, sequences, batch, FORM)
-    return coming, _place_from(place, step, SIGN * (1 + TILING.ahead), needed, tile, sequences, batch, FORM)
+    coming = _place_from(place, step, SIGN, needed, tile, sequences, batch, FORM, TILING)
+    return coming, _place_from(place, step, SIGN * (1 + TILING.ahead), needed, tile, sequences, batch, FORM, TILING)
 
 
 @gluon.jit
