@@ -59,10 +59,11 @@ def _compare_tags(chunks: range, word: int, tag: str) -> str:
 
 
 @gluon.constexpr_function
-def _await_ptx(chunks: int, word: int, tries: int) -> str:
+def _await_ptx(chunks: int, word: int, tries: int, clears_tags: bool) -> str:
     """Operands: four results for each chunk, four each of the address and the tag, then the peeked values."""
     count = 4 * chunks
     address, tag = f"${count}", f"${count + 4}"
+    masks = [0xFFFFFFFF - (clears_tags and k % word == 0) for k in range(count)]
     retries = [_compare_tags(range(c, c + 1), word, tag) + _load(c, word, address, "@!p") for c in range(chunks)]
     return (
         f"{{ .reg .b32 t, late, tries, v<{count}>; .reg .b64 low, high; .reg .pred p; mov.b32 tries, 0;\n"
@@ -71,7 +72,7 @@ def _await_ptx(chunks: int, word: int, tries: int) -> str:
         + "vote.sync.all.pred p, p, 0xFFFFFFFF; @p bra.uni arrived;\n"
         + "".join(retries)
         + f"add.u32 tries, tries, 1; setp.eq.u32 p, tries, {tries}; @p trap; bra.uni again;\narrived: "
-        + "".join(f"mov.b32 ${k}, v{k}; " if k % word else f"and.b32 ${k}, v{k}, 0xFFFFFFFE; " for k in range(count))
+        + "".join(f"and.b32 ${k}, v{k}, {mask}; " for k, mask in enumerate(masks))
         + "}"
     )
 
@@ -124,10 +125,10 @@ def peek(inbox: Inbox, CHUNKS: gl.constexpr, WORD: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def receive(inbox: Inbox, peeked: gl.tuple, WORD: gl.constexpr) -> gl.tuple:
+def receive(inbox: Inbox, peeked: gl.tuple, WORD: gl.constexpr, CLEARS_TAGS: gl.constexpr) -> gl.tuple:
     """The message's chunks. Only the loads that came too early are repeated."""
     CHUNKS: gl.constexpr = len(peeked)
-    asm: gl.constexpr = _await_ptx(CHUNKS, WORD, TRIES)
+    asm: gl.constexpr = _await_ptx(CHUNKS, WORD, TRIES, CLEARS_TAGS)
     kinds: gl.constexpr = constraints(4 * CHUNKS, 4, 4 + 4 * CHUNKS)
     operands = (inbox.at.to(gl.int64), inbox.tag) + peeked
     return gl.inline_asm_elementwise(asm, kinds, operands, (gl.float32,) * CHUNKS, False, 4)

@@ -1,6 +1,7 @@
 """The link between blocks that are not a cluster: mailboxes in L2. `within_cluster.py` has the same functions.
 
-Forward, all the blocks read the same message, h in float32, and each rounds it for itself.
+Forward, all the blocks read the same message. A float32 h is scaled and rounded by each reader, and a 16-bit one comes
+ready in the upper half of its word.
 Backward, a message is [receiver, sender, units, samples], so that a warp's stores and its loads are both contiguous.
 """
 
@@ -107,6 +108,8 @@ def send_h(
     unit += gl.program_id(0) % TILING.blocks * TILING.units
     at = mail.slot(link.mailboxes, link.first + tile, message, TILING.chunks * CHUNK_VALUES)
     at += unit // TILING.chunk * CHUNK_VALUES + _h_position(sample, unit % TILING.chunk, TILING)
+    if FORM.dtype != gl.float32:
+        h = h.to(FORM.dtype).to(gl.uint16, bitcast=True).to(gl.uint32) << 16
     mail.send(at, h, sample >= 0, message, H_WORD)
 
 
@@ -115,7 +118,11 @@ def receive_h(
     link: Link, tile: gl.tensor, message: gl.tensor, peeked: gl.tuple, FORM: gl.constexpr, TILING: gl.constexpr
 ) -> Received:
     """A float32 h is scaled for each sample: by each warp for itself if it reads directly, and else as a whole."""
-    h, unscale = round_operands(mail.receive(_h_inbox(link, tile, message, TILING), peeked, H_WORD), FORM.dtype)
+    words = mail.receive(_h_inbox(link, tile, message, TILING), peeked, H_WORD, FORM.dtype == gl.float32)
+    if FORM.dtype == gl.float32:
+        h, unscale = round_operands(words, FORM.dtype)
+    else:
+        h = [(each.to(gl.uint32, bitcast=True) >> 16).to(gl.uint16).to(FORM.dtype, bitcast=True) for each in words]
     of_warps, of_samples = (), ()
     if reads_directly(TILING):
         if FORM.dtype == gl.float32:
@@ -147,7 +154,7 @@ def send_dh(
 def receive_dh(
     link: Link, tile: gl.tensor, message: gl.tensor, peeked: gl.tuple, cell: gl.constexpr, TILING: gl.constexpr
 ) -> gl.tensor:
-    chunks = mail.receive(_dh_inbox(link, tile, message, TILING), peeked, DH_WORD)
+    chunks = mail.receive(_dh_inbox(link, tile, message, TILING), peeked, DH_WORD, True)
     total = chunks[0]
     for chunk in gl.static_range(1, TILING.chunks):
         total += chunks[chunk]
