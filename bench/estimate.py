@@ -40,6 +40,7 @@ class Row(NamedTuple):
     bytes: int
     bytes_of_unit: float  # in one row, without the layer's input and weights
     host: float
+    reason: str = ""  # the plan's
 
     @property
     def gpu(self) -> float:
@@ -67,6 +68,7 @@ def estimate_row(work: Work) -> Row:
         bytes=traffic.total(s, work.rows, single_step),
         bytes_of_unit=sum(traffic.of_row(s, single_step)) / (s.directions * s.hidden),
         host=work.host_microseconds,
+        reason=work.plan.reason,
     )
 
 
@@ -86,7 +88,8 @@ def _line(name: str, row: Row) -> str:
 def _error(row: Row, measured: dict[str, Any]) -> str:
     """Against a CUDA graph, whose time is the GPU's alone. An eager call's depends on a host that is not this one."""
     timing = (measured["training"] or measured["inference"]).get(OURS + IN_GRAPH)
-    if timing is None or measured["path"].split()[0] != row.path:
+    is_same_plan = measured["path"].split()[0] == row.path and measured["path"].splitlines()[0].endswith(row.reason)
+    if timing is None or not is_same_plan:
         return ""
     found = 1e3 * timing["median"]
     return f"{row.gpu / found - 1:+.0%} of {found:.0f}"

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import lstm_triton
 from lstm_triton import functional
+from lstm_triton.kernels.plan import MOST_SMALL_ROWS
 
 from .dry_run import dry_run
 
@@ -90,6 +91,7 @@ CASES = (
     Case("LSTM, 2 layers, dropout", layers=2, dropout=0.5),
     Case("LSTM, 3 layers, 136 wide", layers=3, hidden=136, batch_first=True),
     Case("LSTM, 2 bidirectional layers", layers=2, bidirectional=True),
+    Case("LSTM, on cuBLAS", steps=MOST_SMALL_ROWS // BATCH + 1),
     Case("GRU", "GRU"),
     *[Case(f"LSTM, {extra}", extra=extra) for extra in ("packed", "lengths", "reset", "autocast", "new length")],
     Case("LSTM, 1 step", steps=1),

@@ -109,9 +109,10 @@ def test_an_earlier_run_is_compared(command, tmp_path):
 
 @dry
 def test_the_error_is_shown_beside_a_measurement(command):
-    gpu = estimate.estimate_row(work.record(NARROW)).gpu
+    estimated = estimate.estimate_row(work.record(NARROW))
+    gpu, same = estimated.gpu, f"resident (...): {estimated.reason}\n  grid"
     estimate.RESULTS.mkdir()
-    for name, path, times in [("a", "resident (...)", 2), ("b", "aten (...)", 4)]:
+    for name, path, times in [("a", same, 2), ("b", "aten (...)", 4), ("c", "resident (...): another plan", 4)]:
         timings = {OURS: {"median": 1000}, OURS + IN_GRAPH: {"median": times * gpu / 1000}}
         row = {
             "workload": {"name": "forecasting"},
@@ -124,7 +125,7 @@ def test_the_error_is_shown_beside_a_measurement(command):
         (estimate.RESULTS / f"{name}.json").write_text(json.dumps(results))
     out = command()
     assert "error on made-up a at 0123456" in out and f"-50% of {2 * gpu:.0f}" in out
-    assert out.count("%") == 1, "cuDNN's time says nothing about the kernels' estimate"
+    assert out.count("%") == 1, "cuDNN's time, or another plan's, says nothing about the estimate"
 
 
 @dry

@@ -40,7 +40,6 @@ class Tiling(NamedTuple):
     height: int
     width: int
     warps: int
-    ahead: int  # pieces on their way from memory
     left_vector: int  # values that may be loaded at once
     right_vector: int
     out_vector: int
@@ -119,24 +118,19 @@ def _store(buffer: gl.shared_memory_descriptor, values: gl.tensor, ALONG_DEPTH: 
 
 
 @gluon.jit
-def _add_term(
-    total: gl.tensor, left: Reader, right: Reader, buffers: gl.tuple, ALONG_DEPTH: gl.constexpr, TILING: gl.constexpr
-) -> gl.tensor:
+def _add_term(total: gl.tensor, left: Reader, right: Reader, buffers: gl.tuple, ALONG_DEPTH: gl.constexpr) -> gl.tensor:
     """ALONG_DEPTH has a bit for each operand."""
     loaded = (_load(left, 0), _load(right, 0))
-    for piece in gl.static_range(1, TILING.ahead):
-        loaded += (_load(left, piece), _load(right, piece))
     running = hopper.warpgroup_mma_init(total)
     # Without the maximum, ptxas allows for a loop that never runs, and then waits after each instruction.
-    for first in range(0, gl.maximum(gl.cdiv(left.depth, PIECE), 1), TILING.ahead):
-        for n in gl.static_range(TILING.ahead):
-            left_buffer, right_buffer = buffers[0].index((first + n) % 2), buffers[1].index((first + n) % 2)
-            _store(left_buffer, loaded[0], ALONG_DEPTH & 1)
-            _store(right_buffer, loaded[1], ALONG_DEPTH & 2)
-            hopper.fence_async_shared()
-            loaded = loaded[2:] + (_load(left, first + n + TILING.ahead), _load(right, first + n + TILING.ahead))
-            total = hopper.warpgroup_mma_wait(0, deps=(running,))
-            running = hopper.warpgroup_mma(left_buffer, right_buffer.permute((1, 0)), total, is_async=True)
+    for piece in range(gl.maximum(gl.cdiv(left.depth, PIECE), 1)):
+        left_buffer, right_buffer = buffers[0].index(piece % 2), buffers[1].index(piece % 2)
+        _store(left_buffer, loaded[0], ALONG_DEPTH & 1)
+        _store(right_buffer, loaded[1], ALONG_DEPTH & 2)
+        hopper.fence_async_shared()
+        loaded = (_load(left, piece + 1), _load(right, piece + 1))
+        total = hopper.warpgroup_mma_wait(0, deps=(running,))
+        running = hopper.warpgroup_mma(left_buffer, right_buffer.permute((1, 0)), total, is_async=True)
     return hopper.warpgroup_mma_wait(0, deps=(running,))
 
 
@@ -191,7 +185,7 @@ def _run_job(
             rows, columns = (top, product.height - top), (left, product.width - left)
             a = _reader(term.left, term.left_stride, rows, depths, HEIGHT, ALONG_DEPTH & 1, TILING.left_vector)
             b = _reader(term.right, term.right_stride, columns, depths, WIDTH, ALONG_DEPTH & 2, TILING.right_vector)
-            total = _add_term(total, a, b, buffers, ALONG_DEPTH, TILING)
+            total = _add_term(total, a, b, buffers, ALONG_DEPTH)
         start -= term.depth
     if not ALONG_DEPTH & 1:  # back into order, after `_store`
         total = total.reshape(4, HEIGHT // 4, WIDTH).permute(1, 0, 2).reshape(HEIGHT, WIDTH)

@@ -11,7 +11,7 @@ from ..triton_internals import INT32, Constants, Kernel, Pointer
 from . import grouped
 from .product import Product, Term, Transposed, bind
 
-HEIGHT, WIDTH, WARPS, AHEAD, BLOCKS_ON_SM = 128, 128, 8, 1, 2
+HEIGHT, WIDTH, WARPS, BLOCKS_ON_SM = 128, 128, 8, 2
 PIECE, ADDED_AT_ONCE = grouped.PIECE.value, grouped.ADDED_AT_ONCE.value
 LEAST_SHARE = 256  # below this, storing and adding the parts takes longer than computing them
 MOST_SHARE = 16384  # the tensor cores' sums truncate, so the error grows with their length
@@ -45,7 +45,7 @@ class GroupedProducts:
     def _compile(count: int, vectors: tuple[int, int, int], forms: frozenset[Transposed]) -> Kernel:
         product, term = (INT32, INT32, ADDRESS, INT32, INT32, INT32, INT32), (ADDRESS, ADDRESS, INT32, INT32, INT32)
         types = ((product,) * count, (term,) * 2 * count)
-        tiling = grouped.Tiling(HEIGHT, WIDTH, WARPS, AHEAD, *vectors, tuple(sorted(map(int, forms))))
+        tiling = grouped.Tiling(HEIGHT, WIDTH, WARPS, *vectors, tuple(sorted(map(int, forms))))
         registers = min(255, 65536 // (32 * WARPS * BLOCKS_ON_SM) // 8 * 8)
         return Kernel(grouped.grouped_products, types, (Constants(tiling),), WARPS, registers=registers)
 
