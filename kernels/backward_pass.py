@@ -44,7 +44,8 @@ def backward(stack: Stack, call: Call, y: Any, kept: Sequence[Any], upstream: Up
     d_weights_at = tuple(map(address, d_weights)) or stack.no_weights
 
     # The layers take turns on these.
-    wavefront, vector_words = schedule.backward_wavefront, schedule.vector_words if needs.weights else 0
+    wavefront = schedule.backward_wavefront and schedule.backward_wavefront.within_budget(rows)
+    vector_words = schedule.vector_words if needs.weights else 0
     words, cleared = (wavefront.scratch_words(rows), 0) if wavefront else schedule.backward_scratch
     d_pre = x.new_empty(rows, stack.slots_row, dtype=s.dtype)
     d_projection = x.new_empty(rows, stack.output_row, dtype=s.dtype) if s.projected else None
@@ -66,8 +67,9 @@ def backward(stack: Stack, call: Call, y: Any, kept: Sequence[Any], upstream: Up
             schedule.loops.backward_kernel.launch(schedule.grid, stream, arguments)
         else:
             if index in wavefront.launches:
-                products.clear(stream, scratch_at, words, wavefront.blank)
-                masks = [dense(each.mask) for each in between[index - 1 :: -1]] if call.dropout else []
+                if words:
+                    products.clear(stream, scratch_at, words, wavefront.blank)
+                masks = [dense(each.mask) for each in reversed(between[:index])] if call.dropout else []
                 between_at = tuple([(0, 0, each.data_ptr()) for each in masks])
                 wavefront.launch(index, stream, call, rows, weights_at, between_at, arguments)
             gradients_at = wavefront.gradients_of(index, gradients_at, scratch_at, rows)

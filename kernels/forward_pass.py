@@ -31,7 +31,7 @@ def forward(stack: Stack, call: Call) -> tuple[Result, list[Tensor | None]]:
         initial_at, final = stack.no_states, [x.new_empty(*each, dtype=s.state_dtype) for each in schedule.state_shapes]
     final_at = tuple(map(address, final))
     kept: list[Any] = [x.new_empty(rows * stack.saved_row_bytes, dtype=torch.uint8)] if s.differentiable else []
-    wavefront, masks = schedule.forward_wavefront, []
+    wavefront, masks = schedule.forward_wavefront and schedule.forward_wavefront.within_budget(rows), []
     if not schedule.single_step:  # the layers take turns on these
         words, cleared = (wavefront.scratch_words(rows),) * 2 if wavefront else schedule.forward_scratch
         projected = x.new_empty(rows, stack.projected_row, dtype=s.dtype)

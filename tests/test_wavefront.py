@@ -39,6 +39,16 @@ def test_a_deep_stack_takes_as_many_layers_at_once_as_fit(sms, expected, product
     assert launches == ["wavefront_forward"] * expected + ["wavefront_backward"] * expected
 
 
+@pytest.mark.parametrize("kind, hidden, layers", [("gru", 21, 5), ("lstm", 129, 2)])
+@pytest.mark.parametrize("pairs", [0, 1])
+def test_a_long_call_runs_fewer_layers_at_once(pairs, kind, hidden, layers, launches, monkeypatch):
+    pair_bytes = STEPS * 3 * hidden * 20
+    monkeypatch.setattr("lstm_triton.kernels.resident.wavefront.launcher.MOST_HANDOVER_BYTES", pairs * pair_bytes)
+    module = make(kind, hidden, num_layers=layers)
+    check(module, "tf32", sequence(module, STEPS, 3))
+    assert launches.count("wavefront_forward") == launches.count("wavefront_backward") == -(-layers // (pairs + 1))
+
+
 def test_a_batch_that_leaves_no_room_goes_layer_by_layer(few_sms, launches):
     few_sms(6)
     module = make("lstm", 20, num_layers=2)

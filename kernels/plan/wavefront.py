@@ -21,18 +21,16 @@ def relay_of(signature: Signature, tiling: Resident, backward: bool) -> Relay:
     return Relay(backward, depth, width, stride, pieces, columns, cdiv(width, columns), tiling.warps)
 
 
+def _suits_a_wavefront(tiling: Resident) -> bool:
+    """With 64 units a step would be much longer than that of a layer that has the device to itself."""
+    return tiling.uses_mailboxes and tiling.tiles == 1 and tiling.units <= 32 and not tiling.parked
+
+
 def _plan_of_a_layer(s: Signature, batch: int, limits: Limits) -> Plan | None:
     """With one tiling whatever the batch, as each is a kernel to compile, and with the whole batch at once."""
     if s.hidden <= CHUNK:
         return one_block_plan(one_block_tilings(s.cell, s.hidden)[0], batch, 1)
-    plans = shared_plans(
-        s.cell,
-        s.hidden,
-        batch,
-        1,
-        limits,
-        lambda t: t.uses_mailboxes and t.tiles == 1 and t.units <= 32 and not t.parked,
-    )
+    plans = shared_plans(s.cell, s.hidden, batch, 1, limits, _suits_a_wavefront)
     return plans[-1] if plans and plans[-1].groups * RELAY_ROWS >= batch else None
 
 

@@ -19,6 +19,7 @@ from . import roles
 from .blanks import blank_word
 
 ALIGNING_ROWS = roles.ALIGNING_ROWS.value
+MOST_HANDOVER_BYTES = 2**30  # a longer call runs fewer layers at once, rather than run out of memory
 
 
 class WavefrontLoops(ResidentLoops):
@@ -57,14 +58,15 @@ class Wavefront:
         s = loops.types.signature
         self._loops, self._backward, self._all_layers = loops, backward, s.layers
         self.layers, self.blank = plan.layers, blank_word(s.dtype == torch.float16)
-        self._mailbox_words, self._vector_words = (
-            loops.scratch_words(plan, batch, backward)[0],
-            vector_words,
-        )  # a layer's
+        self._mailbox_words = loops.scratch_words(plan, batch, backward)[0]  # these two of a layer
+        self._vector_words = vector_words
         self._narrow_bytes = s.hidden * s.dtype.itemsize  # these two of a row
         self._wide_bytes = (s.cell.slots if backward else s.cell.gates) * self._narrow_bytes
         self._first_narrow = 4 * plan.layers * self._mailbox_words
         self._nothing_between = ((0, 0, 0),) * (loops.tiling.layers - 1)
+        self._with_fewer = None
+        if plan.layers > 1:
+            self._with_fewer = Wavefront(loops, plan._replace(layers=plan.layers - 1), batch, vector_words, backward)
         self.launches: dict[int, _Launch] = {}  # by the top layer's index
         names = s.weight_names
         for bottom in range(0, s.layers, plan.layers):
@@ -76,6 +78,15 @@ class Wavefront:
             fields = {name: slice(start, start - length, -len(names)) for name, start in starts.items()}
             grid = (plan.grid[0], layers + (layers - 1) * plan.relay_rows)
             self.launches[top] = _Launch(layers, grid, itemgetter(*[fields.get(name, 0) for name in Weights._fields]))
+
+    def within_budget(self, rows: int) -> "Wavefront":
+        """On the same kernels, with as many layers at once as the memory for a call of so many rows allows."""
+        if (
+            self._with_fewer
+            and (self.layers - 1) * rows * (self._narrow_bytes + self._wide_bytes) > MOST_HANDOVER_BYTES
+        ):
+            return self._with_fewer.within_budget(rows)
+        return self
 
     def _wide_offset(self, down: int, rows: int) -> int:
         """In bytes, from the start of the scratch memory."""
