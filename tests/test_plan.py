@@ -1,3 +1,5 @@
+from itertools import product
+
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -38,9 +40,9 @@ def test_a_plan_covers_the_layer_and_fits_the_device(cell, hidden, batch, direct
         assert hidden > 1024 or (hidden > 128 and sms < -(-hidden // 16))
         assert 0 < across * together <= sms
         for backward in (False, True):
-            (product,) = step_products(signature(cell, hidden, directions), tiling, backward)
-            assert product.gates * product.width * product.depth == cell.gates * hidden**2
-            assert (product.splits - 1) * product.share < product.depth <= product.splits * product.share
+            (matmul,) = step_products(signature(cell, hidden, directions), tiling, backward)
+            assert matmul.gates * matmul.width * matmul.depth == cell.gates * hidden**2
+            assert (matmul.splits - 1) * matmul.share < matmul.depth <= matmul.splits * matmul.share
 
 
 @given(cells, st.integers(1, 1024), st.integers(1, 9))
@@ -60,6 +62,13 @@ def test_a_wavefront_fits_the_device_and_has_whole_relays(cell, hidden, batch, l
         assert plan.grid[0] * (plan.layers + (plan.layers - 1) * plan.relay_rows) <= limits.sms
         for relay in (relay_of(s, plan.tiling, backward) for backward in (False, True)):
             assert relay.width <= relay.blocks * relay.columns and relay.blocks <= plan.grid[0] * plan.relay_rows
+
+
+def test_a_larger_batch_never_runs_more_layers_at_once():
+    for name, hidden in product(("lstm", "gru"), (20, 40, 64, 100, 128, 256, 384, 512)):
+        s = signature(CELLS[name], hidden, layers=4)
+        at_once = [make_plan(s, batch, device(132)).layers for batch in range(1, 200)]
+        assert at_once == sorted(at_once, reverse=True) and at_once[0] > at_once[-1] == 1, (name, hidden)
 
 
 def test_a_default_plan_does_not_ask_the_device_about_clusters():

@@ -43,7 +43,7 @@ def wavefront_plan(signature: Signature, batch: int, limits: Limits) -> Plan | N
     assert isinstance(plan.tiling, Resident)
     # A relay's turn takes as long as two to four steps, so that many groups take turns on each tile of samples.
     group = max(relay_of(s, plan.tiling, backward).blocks for backward in (False, True))
-    fewest, useful = (cdiv(group * cdiv(turns * batch, RELAY_ROWS), plan.grid[0]) for turns in (2, 4))
+    fewest, useful = (cdiv(group * max(turns * batch // RELAY_ROWS, 1), plan.grid[0]) for turns in (2, 4))
     room = limits.sms // plan.grid[0]  # all these count rows of the grid
     most = min(MOST_LAYERS, (room + fewest) // (1 + fewest))
     if most < 2:

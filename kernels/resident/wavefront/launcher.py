@@ -19,7 +19,7 @@ from . import roles
 from .blanks import blank_word
 
 ALIGNING_ROWS = roles.ALIGNING_ROWS.value
-MOST_HANDOVER_BYTES = 2**30  # a longer call runs fewer layers at once, rather than run out of memory
+MOST_HANDOVER_BYTES = 2**29  # a longer call runs fewer layers at once, rather than run out of memory
 
 
 class WavefrontLoops(ResidentLoops):
