@@ -42,7 +42,13 @@ def _only_multiplies(loop: Sequence[Instruction]) -> bool:
     return "HMMA" in names and "STG" not in names
 
 
+def _holds(outer: Sequence[Instruction], inner: Sequence[Instruction]) -> bool:
+    """As the loop over the directions holds a product's."""
+    return outer is not inner and outer[0].address <= inner[0].address and inner[-1].address <= outer[-1].address
+
+
 def dot_loops(kernel: Any, code: Sequence[Instruction] | None = None) -> list[DotLoop]:
     """In their order in the kernel or in that part of it."""
-    found = loops(code or disassemble(kernel.asm["cubin"]))
-    return [DotLoop(tuple(each), kernel.metadata.num_warps) for each in found if _only_multiplies(each)]
+    found = [each for each in loops(code or disassemble(kernel.asm["cubin"])) if _only_multiplies(each)]
+    innermost = [each for each in found if not any(_holds(each, other) for other in found)]
+    return [DotLoop(tuple(each), kernel.metadata.num_warps) for each in innermost]

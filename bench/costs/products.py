@@ -5,7 +5,7 @@ from statistics import mean
 from typing import Any, NamedTuple
 
 from lstm_triton.call import Signature
-from lstm_triton.kernels.plan import cdiv
+from lstm_triton.kernels.plan import PROJECTION_TILE, SmallTile, cdiv, gradient_tile
 from lstm_triton.kernels.products import small
 
 from ..loop_model import CYCLES_PER_MICROSECOND, L2_BYTES_PER_CYCLE, L2_LATENCY
@@ -15,6 +15,7 @@ from .dot_loops import dot_loops
 from .work import Launch, Matmul, Work
 
 MOST_BLOCKS_REPLAYED = 4  # on an SM: more hide nothing further, and take long to replay
+CYCLES_TO_ADD_SHARES = 0.35  # for each value of a tile whose warps split the depth, by a replay of that code
 
 
 class Job(NamedTuple):
@@ -23,7 +24,8 @@ class Job(NamedTuple):
 
 
 def on_cublas(m: Matmul) -> float:
-    rate = rates.HALF_RATE if m.itemsize == 2 else rates.EXACT_RATE if m.exact else rates.TF32_RATE
+    tf32_rate = rates.TF32_RATE if m.aligned else rates.UNALIGNED_RATE
+    rate = rates.HALF_RATE if m.itemsize == 2 else rates.EXACT_RATE if m.exact else tf32_rate
     moved = (m.height * m.depth + m.depth * m.width + m.height * m.width) * m.itemsize
     arithmetic = 2 * m.height * m.depth * m.width / rate
     return rates.PRODUCT_LAUNCH + max(arithmetic, moved / rates.HBM_BYTES_PER_MICROSECOND)
@@ -36,30 +38,30 @@ def _blocks_on_sm(kernel: Any, tiles: int) -> int:
     return min(by_registers, by_shared, cdiv(tiles, rates.SMS), MOST_BLOCKS_REPLAYED)
 
 
-def of_tiles(kernel: Any, jobs: Sequence[Job], tile_bytes: int) -> float:
-    """The longest tile alone, or the busiest SM's share of all tiles, whichever takes longer. Without the launch."""
+def of_tiles(kernel: Any, jobs: Sequence[Job], tile_bytes: int, closing: float = 0) -> float:
+    """The longest tile alone, or the busiest SM's share of all tiles, whichever takes longer. Without the launch.
+
+    `closing` is any more cycles that a tile takes after its dot loop.
+    """
     loops, stages = dot_loops(kernel), kernel.metadata.num_stages
     tiles, longest = sum(job.tiles for job in jobs), max(job.turns for job in jobs)
-    blocks, ends = _blocks_on_sm(kernel, tiles), L2_LATENCY + tile_bytes / L2_BYTES_PER_CYCLE
+    blocks, ends = _blocks_on_sm(kernel, tiles), L2_LATENCY + tile_bytes / L2_BYTES_PER_CYCLE + closing
     alone = longest * max(each.cycles(stages) for each in loops) + ends
     mean_turns = sum(job.tiles * job.turns for job in jobs) / tiles
     among_others = (mean_turns * mean(each.cycles(stages, blocks) for each in loops) + ends) / blocks
     return max(alone, cdiv(tiles, rates.SMS) * among_others) / CYCLES_PER_MICROSECOND
 
 
-def _job(height: int, depth: int, width: int, count: int) -> Job:
-    return Job(
-        count * cdiv(height, small.ROWS.value) * cdiv(width, small.COLUMNS.value), cdiv(depth, small.PIECE.value)
-    )
+def _jobs(launch: Launch, s: Signature, tile: SmallTile) -> list[Job]:
+    def job(height: int, depth: int, width: int, count: int) -> Job:
+        return Job(count * tile.within(height, width), cdiv(depth, tile.piece))
 
-
-def _jobs(launch: Launch, s: Signature) -> list[Job]:
     rows, features, gates = launch.arguments["rows"], launch.arguments["features"], s.cell.gates * s.hidden
     if launch.kernel.name == "project_input":
-        return [_job(rows, features, gates, s.directions)]
+        return [job(rows, features, gates, s.directions)]
     of_weights = [(gates, features), (gates, s.width)] + [(s.width, s.hidden)] * s.projected
-    of_input = [_job(rows, s.directions * gates, features, 1)] if launch.arguments["dx"] else []
-    return of_input + [_job(height, rows, width, s.directions) for height, width in of_weights]
+    of_input = [job(rows, s.directions * gates, features, 1)] if launch.arguments["dx"] else []
+    return of_input + [job(height, rows, width, s.directions) for height, width in of_weights]
 
 
 def of_launch(launch: Launch, signature: Signature) -> float:
@@ -69,8 +71,10 @@ def of_launch(launch: Launch, signature: Signature) -> float:
     )
     if not launch.arguments["rows"]:
         return microseconds
-    tile_bytes = small.ROWS.value * small.COLUMNS.value * signature.dtype.itemsize
-    return microseconds + of_tiles(launch.kernel, _jobs(launch, signature), tile_bytes)
+    tile = PROJECTION_TILE if launch.kernel.name == "project_input" else gradient_tile(signature)
+    jobs, values = _jobs(launch, signature, tile), tile.rows * tile.columns
+    adding_shares = (tile.splits > 1) * CYCLES_TO_ADD_SHARES * values
+    return microseconds + of_tiles(launch.kernel, jobs, values * signature.dtype.itemsize, adding_shares)
 
 
 def is_product(launch: Launch) -> bool:

@@ -40,6 +40,7 @@ class Matmul(NamedTuple):
     width: int
     itemsize: int
     exact: bool = False
+    aligned: bool = True  # the rows of all three matrices are whole 16 bytes
 
 
 class Work(NamedTuple):
@@ -64,8 +65,10 @@ def _recording() -> Iterator[tuple[list[Launch], list[Matmul]]]:
         launches.append(Launch(kernel.compiled, grid, named))
 
     def run(gemms: cublas.Gemms, given: Sequence[int], stream: int) -> None:
-        for _, height, width, _, terms in bind(gemms.products, given):
-            matmuls.extend(Matmul(height, each.depth, width, each.left.dtype.itemsize, gemms.exact) for each in terms)
+        for out, height, width, _, terms in bind(gemms.products, given):
+            for left, right, depth in terms:
+                aligned = all(each.stride * each.dtype.itemsize % 16 == 0 for each in (out, left, right))
+                matmuls.append(Matmul(height, depth, width, left.dtype.itemsize, gemms.exact, aligned))
 
     with mock.patch.object(Kernel, "launch", launch), mock.patch.object(cublas.Gemms, "__call__", run):
         yield launches, matmuls

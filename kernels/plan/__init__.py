@@ -1,17 +1,17 @@
 """From a shape and a device to a way of running it. Pure arithmetic: nothing is timed, and Triton is not needed."""
 
 from ...call import Signature
+from .products import MOST_SMALL_ROWS, PROJECTION_TILE, gradient_tile, most_rows_of_small_call
 from .resident import CHUNK, WIDEST, best_resident_plan
-from .sizes import Limits, Plan, Product, Resident, Streamed, cdiv
+from .sizes import Limits, Plan, Product, Resident, SmallTile, Streamed, cdiv
 from .streamed import best_streamed_plan, product_tiles, step_products, streamed_plan, streamed_tilings, tile_count
 from .wavefront import relay_of, wavefront_plan
 
 __all__ = [
-    "CHUNK", "WIDEST", "Limits", "Plan", "Product", "Resident", "Streamed", "cdiv", "make_plan", "product_tiles",
-    "relay_of", "step_products", "streamed_plan", "streamed_tilings", "tile_count",
+    "CHUNK", "MOST_SMALL_ROWS", "PROJECTION_TILE", "WIDEST", "Limits", "Plan", "Product", "Resident", "SmallTile",
+    "Streamed", "cdiv", "gradient_tile", "make_plan", "most_rows_of_small_call", "product_tiles", "relay_of",
+    "step_products", "streamed_plan", "streamed_tilings", "tile_count",
 ]  # fmt: skip
-
-MOST_SMALL_ROWS = 4096  # of steps times batch: above this, the products go to cuBLAS at any width
 
 
 def make_plan(signature: Signature, batch: int, limits: Limits) -> Plan:
@@ -31,13 +31,3 @@ def make_plan(signature: Signature, batch: int, limits: Limits) -> Plan:
     else:
         reason = f"W_hh does not fit in the registers and shared memory of {limits.sms} SMs"
     return best_streamed_plan(s, batch, limits.sms, reason)
-
-
-def most_rows_of_small_call(signature: Signature) -> int:
-    """Up to here a layer's products take two launches of ours; beyond, cuBLAS's speed is worth its host time.
-
-    At the bound ours take an estimated 45 us more on the GPU, and cuBLAS's calls about 75 more on the host.
-    A tile of a weight's gradient runs through all the rows, so their number is bounded however narrow the layer is.
-    """
-    s = signature
-    return min(MOST_SMALL_ROWS, 2**29 // (s.cell.gates * s.hidden * max(s.features, s.width)))

@@ -80,6 +80,18 @@ class Product(NamedTuple):
     stages: int  # of the pipeline that loads the pieces
 
 
+class SmallTile(NamedTuple):
+    """The part of a small call's product that a block takes at a time. In a kernel it is TILE."""
+
+    rows: int
+    columns: int
+    piece: int  # of the depth, multiplied at a time
+    splits: int  # warps that share a piece, each with a partial sum for the whole tile
+
+    def within(self, height: int, width: int) -> int:
+        return cdiv(height, self.rows) * cdiv(width, self.columns)
+
+
 class Plan(NamedTuple):
     tiling: Resident | Streamed
     grid: tuple[int, int]  # the second is the number of directions that run at once

@@ -8,14 +8,14 @@ import torch
 from ...call import Sequences, Signature
 from ...definitions.cell import Weights
 from ..device import limits_of
-from ..plan import cdiv, most_rows_of_small_call
+from ..plan import PROJECTION_TILE, cdiv, gradient_tile, most_rows_of_small_call
 from ..step.arguments import Types
-from ..triton_internals import INT32, INT64, Kernel, Pointer, active_driver
+from ..triton_internals import INT32, INT64, Constants, Kernel, Pointer, active_driver
 from . import cublas, small
 from .grouped_launcher import GroupedProducts
 from .product import Product, RunProducts
 
-ROWS, COLUMNS, CLEARED_AT_ONCE = small.ROWS.value, small.COLUMNS.value, small.CLEARED_AT_ONCE.value
+CLEARED_AT_ONCE = small.CLEARED_AT_ONCE.value
 WARPS = 4
 CLEARING_BLOCKS = 512  # enough to reach the memory's bandwidth
 
@@ -44,8 +44,11 @@ class Products:
         """`types` are the whole stack's, so that its layers share their kernels. `signature` is this layer's."""
         s, t, self.types = signature, types, types
         self.most_rows, self.directions, self.jobs = most_rows_of_small_call(s), s.directions, small.JOBS * s.directions
-        self.gate_tiles, self.feature_tiles = cdiv(s.cell.gates * s.hidden, COLUMNS), cdiv(s.features, COLUMNS)
-        self.weight_tiles = s.cell.gates * cdiv(s.hidden, ROWS) * max(self.feature_tiles, cdiv(s.width, COLUMNS))
+        tile = self._tile = gradient_tile(t.signature)
+        self._gate_tiles = cdiv(s.cell.gates * s.hidden, PROJECTION_TILE.columns)
+        self._vector_tiles = cdiv(s.cell.gates * s.hidden, small.SUMMED_COLUMNS.value)
+        self._feature_tiles = cdiv(s.features, tile.columns)
+        self._weight_tiles = s.cell.gates * tile.within(s.hidden, max(s.features, s.width))
         self._input, self._clearing = t.input(s.input_dtype), small.Clearing(t.scratch, INT64, INT32)
         # What the products never read is compiled out, so that calls which differ only in that share their kernels.
         self._w_ih = Weights(t.weights.w_ih, None)
@@ -59,21 +62,23 @@ class Products:
     def project_kernel(self) -> Kernel:
         t = self.types
         types = (INT32, INT32, INT32, self._input, self._w_ih, t.rows, self._clearing)
-        return Kernel(small.project_input, types, (t.input_vector, t.stages[0]), WARPS, registers=255)
+        constants = (t.input_vector, Constants(PROJECTION_TILE), t.stages[0])
+        return Kernel(small.project_input, types, constants, WARPS, registers=255)
 
     @cached_property
     def gradients_kernel(self) -> Kernel:
         t = self.types
         types = (*self._gradient_types, self._clearing)
-        return Kernel(small.parameter_gradients, types, (t.input_vector, t.stages), WARPS, registers=255)
+        constants = (t.input_vector, Constants(self._tile), t.stages)
+        return Kernel(small.parameter_gradients, types, constants, WARPS, registers=255)
 
     def project_grid(self, rows: int, cleared: int) -> tuple[int, int]:
-        return (rows + ROWS - 1) // ROWS * self.gate_tiles or _clearing_blocks(cleared), self.directions
+        return -(-rows // PROJECTION_TILE.rows) * self._gate_tiles or _clearing_blocks(cleared), self.directions
 
     def gradients_grid(self, rows: int, cleared: int) -> tuple[int, int]:
         if not rows:
-            return max(self.gate_tiles, _clearing_blocks(cleared)), self.jobs
-        return max(self.weight_tiles, (rows + ROWS - 1) // ROWS * self.feature_tiles), self.jobs
+            return max(self._vector_tiles, _clearing_blocks(cleared)), self.jobs
+        return max(self._weight_tiles, -(-rows // self._tile.rows) * self._feature_tiles), self.jobs
 
     def clear(self, stream: int, scratch: int, words: int, bits: int) -> None:
         """For a time loop of a backward pass that no other launch can do it for."""

@@ -50,6 +50,17 @@ def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, FORM: tl.constexpr)
 
 
 @triton.jit
+def depth_indices(total: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
+    """Of the first piece. A total of [splits, rows, columns] has a partial sum for each share of a piece."""
+    if len(total.shape) == 3:  # a reshape would hide from the compiler that a share is contiguous
+        SHARE: tl.constexpr = PIECE // total.shape[0]
+        k = tl.arange(0, total.shape[0])[:, None] * SHARE + tl.arange(0, SHARE)
+    else:
+        k = tl.arange(0, PIECE)
+    return k
+
+
+@triton.jit
 def add_product(
     total: tl.tensor,
     left: tl.tensor,
@@ -66,11 +77,12 @@ def add_product(
 
     `left` points to [rows, 1] and `right` to [1, columns]. The strides lead along the `depth` that is summed.
     """
-    k = tl.arange(0, PIECE)
-    left, right = left + k[None, :] * left_stride, right + k[:, None] * right_stride
+    k = depth_indices(total, PIECE)
+    across, down = tl.expand_dims(k, -2), tl.expand_dims(k, -1)
+    left, right = left + across * left_stride, right + down * right_stride
     for start in range(0, depth, PIECE):
-        within = k < depth - start
-        pieces = tl.load(left, left_mask & within[None, :], 0.0), tl.load(right, right_mask & within[:, None], 0.0)
+        rest = depth - start
+        pieces = tl.load(left, left_mask & (across < rest), 0.0), tl.load(right, right_mask & (down < rest), 0.0)
         total = dot(pieces[0], pieces[1], total, FORM)
         left, right = left + PIECE * left_stride, right + PIECE * right_stride
     return total
