@@ -44,7 +44,7 @@ def command(monkeypatch, tmp_path, capsys):
 def test_cublas_is_bound_by_arithmetic_or_by_bytes():
     assert products.on_cublas(Matmul(10_000, 10_000, 1200, 4)) == pytest.approx(4 + 1000)
     assert products.on_cublas(Matmul(10_000, 10_000, 3250, 2)) == pytest.approx(4 + 1000)
-    assert products.on_cublas(Matmul(10_000, 10_000, 275, 4, aligned=False)) == pytest.approx(4 + 1000)
+    assert products.on_cublas(Matmul(10_000, 10_000, 600, 4, aligned=False)) == pytest.approx(25 + 1000)
     assert products.on_cublas(Matmul(70_000_000, 1, 1, 2)) == pytest.approx(4 + 100)
 
 

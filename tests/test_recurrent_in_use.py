@@ -182,7 +182,6 @@ def test_a_kernel_that_fails_leaves_the_loop(failing, path, auto, monkeypatch):
 @pytest.mark.parametrize("make, states", [(nn.GRUCell, 1), (cells.LiGRU, 1), (partial(cells.SLSTM, heads=2), 4)])
 def test_the_products_of_a_large_call(make, states, kernels, monkeypatch):
     monkeypatch.setattr("lstm_triton.backend.matmul.MOST_SMALL_PRODUCT", 0)
-    monkeypatch.setattr("lstm_triton.kernels.traced.products.most_rows_of_small_call", lambda signature: 0)
     x, state = inputs(states)
     check(layer_of(make(FEATURES, HIDDEN)), "tf32", x, map_floats(lambda each: each.abs() + 1, state))
 

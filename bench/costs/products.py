@@ -24,11 +24,13 @@ class Job(NamedTuple):
 
 
 def on_cublas(m: Matmul) -> float:
-    tf32_rate = rates.TF32_RATE if m.aligned else rates.UNALIGNED_RATE
-    rate = rates.HALF_RATE if m.itemsize == 2 else rates.EXACT_RATE if m.exact else tf32_rate
+    launch = rates.PRODUCT_LAUNCH
+    rate = rates.HALF_RATE if m.itemsize == 2 else rates.EXACT_RATE if m.exact else rates.TF32_RATE
+    if m.itemsize == 4 and not m.exact and not m.aligned:
+        launch, rate = rates.UNALIGNED_LAUNCH, rates.UNALIGNED_RATE
     moved = (m.height * m.depth + m.depth * m.width + m.height * m.width) * m.itemsize
     arithmetic = 2 * m.height * m.depth * m.width / rate
-    return rates.PRODUCT_LAUNCH + max(arithmetic, moved / rates.HBM_BYTES_PER_MICROSECOND)
+    return launch + max(arithmetic, moved / rates.HBM_BYTES_PER_MICROSECOND)
 
 
 def _blocks_on_sm(kernel: Any, tiles: int) -> int:

@@ -10,4 +10,5 @@ ONE_BLOCK_FACTOR, SEVERAL_BLOCKS_FACTOR = 1.1, 1.3
 # cuBLAS's operations in a microsecond. In TF32 an H200 averaged this over a large layer's three products.
 # Exact float32 cannot use the tensor cores: the data sheet gives it 67e6.
 HALF_RATE, TF32_RATE, EXACT_RATE = 650e6, 240e6, 50e6
-UNALIGNED_RATE = 55e6  # in TF32, where the rows of a matrix are not whole 16 bytes: as an H200 took for a width of 650
+# In TF32 where the rows of a matrix are not whole 16 bytes, fitted to an H200 at widths of 650 and 1150.
+UNALIGNED_LAUNCH, UNALIGNED_RATE = 25, 120e6

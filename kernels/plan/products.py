@@ -24,8 +24,8 @@ def gradient_tile(signature: Signature) -> SmallTile:
     return SHORT_TILE if is_narrow or s.exact or s.one_step else TALL_TILE
 
 
-def slows_cublas(signature: Signature) -> bool:
-    """On an H200, TF32 products ran at a fifth of their rate where no matrix but `d_pre` had rows of whole 16 bytes."""
+def _slows_cublas(signature: Signature) -> bool:
+    """Its Hopper kernels need rows of whole 16 bytes. Without them, an H200 took three times as long in TF32."""
     s = signature
     return s.dtype == torch.float32 and not s.exact and s.features % 4 > 0 and s.width % 4 > 0
 
@@ -37,5 +37,5 @@ def most_rows_of_small_call(signature: Signature) -> int:
     A tile of a weight's gradient runs through all the rows, so their number is bounded however narrow the layer is.
     """
     s = signature
-    most_multiplications = 2**31 if slows_cublas(s) else 2**29
+    most_multiplications = 2**29 * (3 if _slows_cublas(s) else 1)
     return min(MOST_SMALL_ROWS, most_multiplications // (s.cell.gates * s.hidden * max(s.features, s.width)))
