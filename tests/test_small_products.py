@@ -23,7 +23,7 @@ def signature_of(module, x):
 def test_ragged_tiles_of_several_pieces(kind, hidden, features, steps, batch, tile, options, kernels):
     module = make(kind, hidden, features=features, **options)
     x = sequence(module, steps, batch)
-    assert gradient_tile(signature_of(module, x)._replace(differentiable=True)) == tile
+    assert gradient_tile(signature_of(module, x)) == tile
     check(module, "tf32", x, state(module, batch))
 
 

@@ -73,12 +73,12 @@ class Products:
         return Kernel(small.parameter_gradients, types, constants, WARPS, registers=255)
 
     def project_grid(self, rows: int, cleared: int) -> tuple[int, int]:
-        return -(-rows // PROJECTION_TILE.rows) * self._gate_tiles or _clearing_blocks(cleared), self.directions
+        return cdiv(rows, PROJECTION_TILE.rows) * self._gate_tiles or _clearing_blocks(cleared), self.directions
 
     def gradients_grid(self, rows: int, cleared: int) -> tuple[int, int]:
         if not rows:
             return max(self._vector_tiles, _clearing_blocks(cleared)), self.jobs
-        return max(self._weight_tiles, -(-rows // self._tile.rows) * self._feature_tiles), self.jobs
+        return max(self._weight_tiles, cdiv(rows, self._tile.rows) * self._feature_tiles), self.jobs
 
     def clear(self, stream: int, scratch: int, words: int, bits: int) -> None:
         """For a time loop of a backward pass that no other launch can do it for."""
